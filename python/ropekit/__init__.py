@@ -1,0 +1,38 @@
+"""RMS norm, rotary position embedding and the KV-cache append in one exact pass."""
+
+import importlib
+from types import ModuleType
+
+from ropekit._arguments import Cache, Norm, Positions
+from ropekit._functions import check, rms_norm, rope, rope_append
+from ropekit._native import (
+    __version__,
+    built_with_cuda,
+    cpu_targets,
+    set_cpu_target,
+    set_num_threads,
+)
+from ropekit._table import Table
+
+__all__ = [
+    "Cache",
+    "Norm",
+    "Positions",
+    "Table",
+    "__version__",
+    "built_with_cuda",
+    "check",
+    "cpu_targets",
+    "rms_norm",
+    "rope",
+    "rope_append",
+    "set_cpu_target",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Loaded on first use, so that NumPy alone is enough to import the package.
+    if name in ("hf", "onnx", "ops"):
+        return importlib.import_module(f"ropekit.{name}")
+    raise AttributeError(f"module 'ropekit' has no attribute {name!r}")

@@ -1,0 +1,115 @@
+"""The fused pass and the norm.
+
+Each function calls the native module directly. That declines, by returning NotImplemented, torch
+tensors that must go through torch's dispatcher: those that need gradients, subclasses, and any
+under a tracer. They take `ropekit._torch`.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ropekit import _native
+from ropekit._arguments import Array, BadPosition, Cache, Norm, Pairing, Positions, Rounding
+from ropekit._table import Table
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        result = getattr(_native, name)(*arguments, True)
+        if result is not NotImplemented:
+            return result
+    from ropekit import _torch
+
+    return getattr(_torch, name)(*arguments)
+
+
+def rope(
+    q: Array,
+    k: Array | None,
+    table: Table,
+    positions: Array | Positions | None = None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    pairing: Pairing = "half",
+    offset: int = 0,
+    rounding: Rounding = "fp32",
+    inplace: bool = False,
+    bad_position: BadPosition = "error",
+    *,
+    inverse: bool = False,
+) -> tuple[Array, Array | None]:
+    """Normalises (optionally) and rotates q and k in one pass, and returns them.
+
+    Args:
+        q: `[tokens, heads, width]` or `[batch, tokens, heads, width]`, with any strides.
+        k: likewise, with its own head count and width, or None.
+        table: its width is half the number of rotated channels.
+        positions: ids `[tokens]` or `[batch, tokens]`, a `Positions`, or None when the table has
+            one row for each token.
+        offset: the first rotated channel. A negative one counts from the end of each head.
+        rounding: "fp32" rounds once; "stepwise" rounds each step, as eager PyTorch does.
+        bad_position: "keep" leaves a token outside the table unrotated, with no error.
+        inverse: rotate the opposite way.
+    """
+    result: tuple[Array, Array | None] = _call(
+        "rope", q, k, table, positions, q_norm, k_norm,
+        pairing, offset, rounding, bad_position, inverse, inplace,
+    )  # fmt: skip
+    return result
+
+
+def rope_append(
+    q: Array,
+    k: Array,
+    v: Array,
+    table: Table,
+    positions: Array | Positions | None,
+    cache: Cache,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    pairing: Pairing = "half",
+    offset: int = 0,
+    rounding: Rounding = "fp32",
+    inplace: bool = False,
+    bad_position: BadPosition = "error",
+    *,
+    v_norm: Norm | None = None,
+    inverse: bool = False,
+) -> Array:
+    """Does what `rope` does, writes the new k and v to `cache`, and returns the new q.
+
+    k and v themselves are never changed, and v is not rotated.
+    """
+    return _call(
+        "rope_append", q, k, v, table, positions, cache, q_norm, k_norm, v_norm,
+        pairing, offset, rounding, bad_position, inverse, inplace,
+    )  # fmt: skip
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None,
+    eps: float = 1e-6,
+    *,
+    residual: Array | None = None,
+    divide: bool = False,
+    round_before_weight: bool = False,
+    unit_offset: bool = False,
+    inplace: bool = False,
+) -> Array:
+    """Normalises the last axis of x. `Norm` describes the options.
+
+    With `residual`, normalises `x + residual` and returns `(result, x + residual)`. `inplace` puts
+    the result in x and the sum in `residual`.
+    """
+    return _call(
+        "rms_norm", x, weight, eps, residual, divide, round_before_weight, unit_offset, inplace
+    )
+
+
+def check() -> None:
+    """Waits for the GPU, then raises IndexError if a kernel met a bad position or slot."""
+    _native.check()

@@ -1,0 +1,175 @@
+// The description of one pass over memory, which every rotary and norm operator maps onto:
+//
+//   read head -> [add residual] -> [norm] -> [rotate] -> [norm] -> [quantise] -> write
+//
+// It holds only pointers, strides and options. Each stage ends by rounding to T, the streams'
+// common input dtype.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace rk {
+
+inline constexpr int kMaxStreams = 3;
+inline constexpr int kMaxAxes = 4;
+inline constexpr int kMaxMappedPairs = 512;
+// Pairings that move channels hold a whole head at once, so that they also work in place.
+inline constexpr int kMaxRegroupedWidth = 2048;
+
+// Up to kNarrowWidth, a row is summed in kPartials partials: partial j adds columns j, j + 64, ...
+// in order; partials 0..31 and 32..63 are each folded at distances 16, 8, 4, 2, 1; the two results
+// are added. A wider row is cut into segments of kSegment columns (the last may be short), each
+// summed by that rule, and the segments' sums are then summed by that rule too, however many.
+inline constexpr int kPartials = 64;
+inline constexpr int kNarrowWidth = 1024;
+inline constexpr int kSegment = 128;
+
+// A tensor indexed as [batch, token, head, channel]. Strides are in elements and may be negative,
+// or zero where the view is only read. A null `data` means "absent".
+struct View {
+  void* data = nullptr;
+  int64_t batch = 0;
+  int64_t token = 0;
+  int64_t head = 0;
+  int64_t channel = 0;
+  DType dtype = DType::kFloat32;
+
+  RK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  RK_HOST_DEVICE int64_t offset(int64_t b, int64_t s, int64_t h = 0) const {
+    return (b * batch) + (s * token) + (h * head);
+  }
+};
+
+enum class NormStage : uint8_t { kNone, kBeforeRotation, kAfterRotation };
+
+// rms = sqrt(sum / count + eps); n = x * (1 / rms) or x / rms; result = n * w or n * (1 + w).
+struct Norm {
+  View weight;  // optional; any compute type; may vary along all four axes
+  float eps = 0;
+  NormStage stage = NormStage::kNone;
+  bool divide = false;
+  bool round_before_weight = false;
+  bool unit_offset = false;
+  bool across_heads = false;  // the row is all heads of a token, in order
+
+  RK_HOST_DEVICE explicit operator bool() const { return stage != NormStage::kNone; }
+};
+
+struct Stream {
+  View in;
+  // Either the same elements as `in` or none of them. For a cache, `batch` strides over blocks and
+  // `token` within one. Its dtype is T, with two exceptions: a cache may be float8_e4m3fn, and a
+  // stream that only normalises may have another compute type, to which its result is then rounded
+  // in place of T.
+  View out;
+  View scale;  // fp32, along `head`. An fp8 cache stores saturate(rounded result / scale)
+  Norm norm;
+  int32_t heads = 0;
+  int32_t width = 0;
+  int32_t offset = 0;  // first rotated channel
+  bool rotate = false;
+  bool to_cache = false;
+};
+
+// Optional tensors of a pass that has one stream with a norm. Only `widened` goes with a rotation.
+struct Extras {
+  View residual;     // T. The stream's value is z = (in + residual) + bias, in fp32
+  View bias;         // T; needs `residual`
+  View sum;          // T; receives z rounded; needs `residual`
+  View widened;      // fp32; receives the norm's rounded result
+  View inverse_rms;  // fp32; receives 1 / rms at [batch, token, head or 0]
+  bool round_sum = true;  // normalise the rounded z, as a separate add would give, or z itself
+};
+
+enum class Rounding : uint8_t { kFp32, kStepwise, kFp32TiesAway };
+
+struct Rotation {
+  // One compute type for both. `token` strides over rows, `channel` over columns.
+  View cos;
+  View sin;
+  int64_t rows = 0;
+  int32_t pairs = 0;  // R / 2; 0 when no stream rotates
+  float scale = 1;    // unless 1, c and s are first multiplied by it and rounded to T
+  Rounding rounding = Rounding::kFp32;
+  bool read_interleaved = false;
+  bool write_interleaved = false;
+  bool inverse = false;  // negate s
+  // The tables have R columns: pair j is (a*cos[j] - b*sin[pairs + j], b*cos[pairs + j] + a*sin[j]).
+  bool full_width = false;
+};
+
+enum class PositionSource : uint8_t {
+  kTableRows,  // no positions: token (b, s) reads the table at offset(b, s)
+  kIds,        // ids[b, s], with `head` striding over axes
+  kStarts,     // starts[b] + b * batch_step + s
+  kPacked,     // starts[i] + s - bounds[i], where bounds[i] <= s < bounds[i + 1]
+};
+
+// Index views are int32 or int64.
+struct Positions {
+  View ids;     // the ids, or the starts along `batch`; absent starts are 0
+  View bounds;  // kPacked: sequences + 1 cumulative lengths along `batch`
+  int64_t batch_step = 0;
+  int64_t run = 0;  // kStarts: if not 0, every token is bad unless [start, start + run) fits
+  int32_t sequences = 0;
+  PositionSource source = PositionSource::kTableRows;
+  uint8_t axes = 1;
+  bool keep_bad = false;       // a bad token stays unrotated, with no error
+  bool skip_negative = false;  // a token at a negative position is not written at all
+  uint32_t axis_map[kMaxMappedPairs / 16] = {};  // two bits for each pair
+
+  RK_HOST_DEVICE int axis_of(int pair) const {
+    return static_cast<int>(axis_map[pair / 16] >> (pair % 16 * 2)) & 3;
+  }
+  void set_axis(int pair, int axis) {
+    axis_map[pair / 16] |= static_cast<uint32_t>(axis) << (pair % 16 * 2);
+  }
+};
+
+struct Slots {
+  View ids;              // [batch, token]; absent means that slot = position
+  int64_t capacity = 0;  // valid slots are [0, capacity); below 2^31
+  int32_t block_size = 0;
+  bool used = false;   // some stream goes to a cache
+  bool dense = false;  // the block is the batch row, and the slot counts within it
+};
+
+struct Pass {
+  int64_t batch = 0;
+  int64_t tokens = 0;
+  int32_t stream_count = 0;
+  Stream streams[kMaxStreams];
+  Rotation rotation;
+  Slots slots;
+  Positions positions;
+  Extras extras;
+
+  DType dtype() const { return streams[0].in.dtype; }
+};
+
+// The gradient of a pass whose streams all have a norm, and no cache or extras. With x the row,
+// g the upstream gradient after the reverse rotation (rounded to T), r = 1 / rms, and t = g * w
+// (or g * (1 + w), or g), each operation rounding to fp32:
+//
+//   k  = ((sum(t * x) * r) * r) / count       summed in the same order as the squares
+//   dx = [(t - x * k) * r + upstream_sum]     the addition only where upstream_sum is present
+//   dw = the sum over rows of g * (x * r)     in an order that the shapes and the device fix
+//
+// A stream that rotates has its norm before the rotation, per head, and is at most
+// kMaxFusedBackwardWidth wide; core/backward.cc composes the other cases from several passes.
+inline constexpr int kMaxFusedBackwardWidth = 256;
+
+struct Backward {
+  // `in` is x, `out` receives dx, and the rotation is already the reverse one. `out` may be the
+  // same elements as `in` or as `upstream` in a stream that does not rotate.
+  Pass pass;
+  View upstream[kMaxStreams];
+  // Optional; any compute type. Heads are summed too where the weight's `head` stride is 0.
+  // Weights never vary along batch or token here.
+  View weight_gradient[kMaxStreams];
+  View upstream_sum;  // optional; T; only with one stream that does not rotate
+};
+
+}  // namespace rk

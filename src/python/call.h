@@ -1,0 +1,74 @@
+// One call from Python: lends the caller's arrays to the C API as DLTensors, makes outputs of the
+// same kind, and finds the stream and thread pool that their framework is using.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <ropekit/ropekit.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "python/array.h"
+
+namespace rk::python {
+
+// Raises the Python exception that matches `status`, with rk_last_error() as its message.
+void raise_on_failure(rk_status status);
+
+// The number of threads of ropekit's own pool; 0 is one per core. Torch tensors use torch's pool.
+void set_num_threads(int count);
+
+struct Output {
+  nb::object object;
+  const DLTensor* tensor = nullptr;
+};
+
+class Call {
+ public:
+  // With `guard`, torch tensors that need the dispatcher make declined() true.
+  explicit Call(bool guard) : guard_(guard) {}
+
+  // Null for None. The first array read decides the framework of stream, pool and new outputs.
+  // Tensors stay valid for as long as the Call does.
+  const DLTensor* read(const char* name, nb::handle object);
+  // Also checks that the array may be written; run() then bumps torch's version counter.
+  const DLTensor* write(const char* name, nb::handle object);
+
+  // If true, some tensors came back null and the call must not go on.
+  bool declined() const { return declined_; }
+
+  Output empty_like(nb::handle object);
+  Output empty(DLDataType dtype, std::span<const int64_t> shape);
+
+  // Calls body(const rk_context*), which returns a status, and raises on failure. Large CPU calls
+  // release the GIL unless `body` calls back into Python.
+  template <typename Body>
+  void run(const Body& body, bool needs_gil = false) {
+    const rk_context context = this->context();
+    rk_status status = RK_OK;
+    if (needs_gil || !worth_releasing_gil()) {
+      status = body(&context);
+    } else {
+      const nb::gil_scoped_release released;
+      status = body(&context);
+    }
+    raise_on_failure(status);
+    mark_written();
+  }
+
+ private:
+  static constexpr int kMaxArrays = 24;
+
+  Array& add(const char* name, nb::handle object);
+  rk_context context() const;
+  bool worth_releasing_gil() const;
+  void mark_written() const;
+
+  std::array<Array, kMaxArrays> arrays_;
+  int count_ = 0;
+  bool guard_;
+  bool declined_ = false;
+};
+
+}  // namespace rk::python

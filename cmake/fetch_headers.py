@@ -11,7 +11,7 @@ from rattler import VirtualPackage, install, solve
 PACKAGES = {
     "libhwy": ">=1.3,<2",
     "dlpack": ">=1.3,<2",
-    "onnxruntime-cpp": "1.24.2 *cpu",
+    "onnxruntime-cpp": "==1.24.2 *cpu",
 }
 
 

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "python/array.h"
@@ -35,10 +36,16 @@ class Call {
   // Also checks that the array may be written; run() then bumps torch's version counter.
   const DLTensor* write(const char* name, nb::handle object);
 
+  // These raise TypeError for None.
+  const DLTensor* read_required(const char* name, nb::handle object);
+  const DLTensor* write_required(const char* name, nb::handle object);
+
   // If true, some tensors came back null and the call must not go on.
   bool declined() const { return declined_; }
 
+  // Dense, with its axes in the order of `object`'s strides.
   Output empty_like(nb::handle object);
+  // Contiguous. A NumPy array if nothing has been read.
   Output empty(DLDataType dtype, std::span<const int64_t> shape);
 
   // Calls body(const rk_context*), which returns a status, and raises on failure. Large CPU calls
@@ -60,13 +67,17 @@ class Call {
  private:
   static constexpr int kMaxArrays = 24;
 
-  Array& add(const char* name, nb::handle object);
+  Array& next(nb::handle object, const Framework* framework, bool written);
+  const DLTensor* lend(const char* name, nb::handle object, bool written);
+  Output adopt(nb::object object, const Framework& framework);
   rk_context context() const;
   bool worth_releasing_gil() const;
   void mark_written() const;
 
   std::array<Array, kMaxArrays> arrays_;
   int count_ = 0;
+  int64_t largest_output_ = 0;
+  std::optional<bool> grad_enabled_;  // torch's, looked up at the first guarded tensor
   bool guard_;
   bool declined_ = false;
 };

@@ -1,0 +1,10 @@
+// Each of these adds one family of functions to the module.
+#pragma once
+
+#include "python/objects.h"
+
+namespace rk::python {
+
+void bind_pass(nb::module_& module);
+
+}  // namespace rk::python

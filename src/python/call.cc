@@ -1,0 +1,151 @@
+#include "python/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "python/torch.h"
+
+namespace rk::python {
+namespace {
+
+// Below this many elements the work takes a few microseconds, and winning the GIL back from
+// another thread can take thousands.
+constexpr int64_t kReleaseGilElements = int64_t{1} << 16;
+
+int32_t own_pool_threads = 0;
+
+PyObject* exception_type(rk_status status) {
+  switch (status) {
+    case RK_INVALID_VALUE:
+      return PyExc_ValueError;
+    case RK_INVALID_TYPE:
+      return PyExc_TypeError;
+    case RK_OUT_OF_RANGE:
+      return PyExc_IndexError;
+    case RK_UNSUPPORTED:
+      return PyExc_NotImplementedError;
+    case RK_OUT_OF_MEMORY:
+      return PyExc_MemoryError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+[[noreturn]] void raise_not_an_array(const char* name, nb::handle object) {
+  raise(PyExc_TypeError, name, " must be a NumPy array, a torch tensor or a CuPy array, got ",
+        object.is_none() ? "None" : type_of(object));
+}
+
+}  // namespace
+
+void raise_on_failure(rk_status status) {
+  if (status != RK_OK) raise(exception_type(status), rk_last_error());
+}
+
+void set_num_threads(int count) {
+  if (count < 0) raise(PyExc_ValueError, "count must be 0 (one per core) or more, got ", count);
+  own_pool_threads = count;
+}
+
+const DLTensor* Call::read(const char* name, nb::handle object) {
+  return object.is_none() ? nullptr : lend(name, object, false);
+}
+
+const DLTensor* Call::write(const char* name, nb::handle object) {
+  return object.is_none() ? nullptr : lend(name, object, true);
+}
+
+const DLTensor* Call::read_required(const char* name, nb::handle object) {
+  return lend(name, object, false);
+}
+
+const DLTensor* Call::write_required(const char* name, nb::handle object) {
+  return lend(name, object, true);
+}
+
+Array& Call::next(nb::handle object, const Framework* framework, bool written) {
+  Array& array = arrays_.at(count_);
+  ++count_;
+  array.object = nb::borrow(object);
+  array.framework = framework;
+  array.written = written;
+  return array;
+}
+
+const DLTensor* Call::lend(const char* name, nb::handle object, bool written) {
+  if (declined_) return nullptr;
+  const Framework* framework = framework_of(object);
+  if (framework == nullptr) raise_not_an_array(name, object);
+  Array& array = next(object, framework, written);
+
+  const Torch* torch = Torch::known();
+  if (!guard_ || framework != torch) {
+    framework->describe(name, array);
+    return &array.tensor;
+  }
+  if (!grad_enabled_) {
+    declined_ = torch->is_intercepted();
+    grad_enabled_ = torch->is_grad_enabled();
+  }
+  declined_ = declined_ || !torch->try_describe(array, *grad_enabled_);
+  return declined_ ? nullptr : &array.tensor;
+}
+
+Output Call::adopt(nb::object object, const Framework& framework) {
+  Array& array = next(object, &framework, false);
+  framework.describe("the result", array);
+  largest_output_ = std::max(largest_output_, array.count());
+  return {std::move(object), &array.tensor};
+}
+
+Output Call::empty_like(nb::handle object) {
+  const auto lent = std::span(arrays_).first(count_);
+  const auto found =
+      std::ranges::find_if(lent, [&](const Array& a) { return a.object.is(object); });
+  if (found != lent.end()) return adopt(found->framework->empty_like(*found), *found->framework);
+
+  const Framework* framework = framework_of(object);
+  if (framework == nullptr) raise_not_an_array("the input", object);
+  Array& like = next(object, framework, false);
+  framework->describe("the input", like);
+  return adopt(framework->empty_like(like), *framework);
+}
+
+Output Call::empty(DLDataType dtype, std::span<const int64_t> shape) {
+  if (dtype_name(dtype) == nullptr) {
+    raise(PyExc_TypeError, "results cannot have DLPack type code ", int{dtype.code}, " with ",
+          int{dtype.bits}, " bits");
+  }
+  const Framework& framework = count_ == 0 ? numpy() : *arrays_[0].framework;
+  const DLDevice device = count_ == 0 ? DLDevice{kDLCPU, 0} : arrays_[0].tensor.device;
+  return adopt(framework.empty(dtype, shape, device), framework);
+}
+
+rk_context Call::context() const {
+  rk_context context{.threads = own_pool_threads};
+  if (count_ > 0) arrays_[0].framework->fill(context, arrays_[0].tensor.device);
+  return context;
+}
+
+bool Call::worth_releasing_gil() const {
+  return count_ > 0 && arrays_[0].tensor.device.device_type == kDLCPU &&
+         std::max(arrays_[0].count(), largest_output_) >= kReleaseGilElements;
+}
+
+void Call::mark_written() const {
+  const Torch* torch = Torch::known();
+  const auto lent = std::span(arrays_).first(count_);
+  const auto changed = [&](const Array& array) {
+    return array.written && array.framework == torch;
+  };
+  const Py_ssize_t count = std::ranges::count_if(lent, changed);
+  if (count == 0) return;
+  const nb::object tensors = checked(PyTuple_New(count));
+  Py_ssize_t index = 0;
+  for (const Array& array : lent) {
+    if (changed(array)) PyTuple_SET_ITEM(tensors.ptr(), index++, array.object.inc_ref().ptr());
+  }
+  torch->bump_versions(tensors);
+}
+
+}  // namespace rk::python

@@ -1,0 +1,205 @@
+#include "python/torch.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <string>
+#include <tuple>
+
+namespace rk::python {
+namespace {
+
+// A dotted name under `object`, kept for the life of the process.
+nb::handle lookup(nb::handle object, const char* path) {
+  return nb::module_::import_("operator").attr("attrgetter")(path)(object).release();
+}
+
+void* symbol(const char* name) {
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* address = library != nullptr ? dlsym(library, name) : nullptr;
+  if (address == nullptr) raise(PyExc_ImportError, "libtorch_cpu.so does not export ", name);
+  return address;
+}
+
+const DLPackExchangeAPI* exchange_api(nb::handle module) {
+  const nb::object capsule =
+      nb::getattr(module.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
+    raise(PyExc_ImportError, "ropekit needs torch 2.10 or later, got ",
+          nb::str(module.attr("__version__")).c_str());
+  }
+  auto* header = static_cast<DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  if (header == nullptr) {
+    raise(PyExc_ImportError, "this torch does not offer DLPack ", DLPACK_MAJOR_VERSION);
+  }
+  return reinterpret_cast<const DLPackExchangeAPI*>(header);
+}
+
+bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
+
+// An rk_parallel_for whose `pool` is torch_parallel_for.
+void run_on_torch_pool(void* pool, int64_t count, void (*task)(void*, int64_t), void* closure) {
+  using Range = void (*)(int64_t, int64_t, void*);
+  struct Job {
+    void (*task)(void*, int64_t);
+    void* closure;
+  } job{task, closure};
+  const Range run = [](int64_t begin, int64_t end, void* opaque) {
+    const Job& job = *static_cast<const Job*>(opaque);
+    for (int64_t i = begin; i < end; ++i) job.task(job.closure, i);
+  };
+  reinterpret_cast<int32_t (*)(int64_t, int64_t, int64_t, Range, void*)>(pool)(0, count, 1, run,
+                                                                               &job);
+}
+
+}  // namespace
+
+Torch::Torch(nb::handle module)
+    : module_(module.inc_ref()),
+      tensor_(reinterpret_cast<PyTypeObject*>(lookup(module, "Tensor").ptr())),
+      parameter_(reinterpret_cast<PyTypeObject*>(lookup(module, "nn.Parameter").ptr())),
+      exchange_(exchange_api(module)),
+      requires_grad_(lookup(module, "Tensor.requires_grad")),
+      is_neg_(lookup(module, "Tensor.is_neg")),
+      dtype_(intern("dtype")),
+      dispatch_modes_(lookup(module, "_C._len_torch_dispatch_stack")),
+      function_mode_(lookup(module, "_C._is_torch_function_mode_enabled")),
+      functorch_(lookup(module, "_C._are_functorch_transforms_active")),
+      tracing_(lookup(module, "_C._is_tracing")),
+      forward_ad_(lookup(module, "autograd.forward_ad")),
+      forward_level_(intern("_current_level")),
+      increment_version_(lookup(module, "_C._increment_version")),
+      empty_cpu_(lookup(module, "_C._dynamo.guards._empty_strided_cpu")),
+      empty_cuda_(lookup(module, "_C._dynamo.guards._empty_strided_cuda")),
+      current_device_(nb::getattr(module.attr("_C"), "_cuda_getDevice", nb::none()).release()),
+      grad_mode_(reinterpret_cast<decltype(grad_mode_)>(symbol("aoti_torch_grad_mode_is_enabled"))),
+      num_threads_(reinterpret_cast<decltype(num_threads_)>(symbol("torch_get_num_threads"))),
+      parallel_for_(symbol("torch_parallel_for")) {}
+
+const Torch* Torch::find() {
+  static const nb::handle name = intern("torch");
+  // Not a local static: the constructor runs Python, which may hand the GIL to another caller.
+  if (instance_ == nullptr && loaded_module(name).is_valid()) {
+    instance_ = new Torch(nb::module_::import_("torch"));
+  }
+  return instance_;
+}
+
+bool Torch::is_intercepted() const {
+  if (PyLong_AsLong(invoke(dispatch_modes_).ptr()) != 0 || is_true(invoke(functorch_)) ||
+      is_true(invoke(tracing_)) ||
+      PyLong_AsLong(attribute(forward_ad_, forward_level_).ptr()) >= 0) {
+    return true;
+  }
+  // Of the function modes only the pre-dispatch tracer's counts; torch.device(...) is one too.
+  if (!is_true(invoke(function_mode_))) return false;
+  const nb::object c = module_.attr("_C");
+  return is_true(
+      c.attr("_dispatch_tls_is_dispatch_key_included")(c.attr("DispatchKey").attr("PreDispatch")));
+}
+
+bool Torch::lend(Array& array) const {
+  return exchange_->dltensor_from_py_object_no_sync(array.object.ptr(), &array.tensor) == 0;
+}
+
+bool Torch::try_describe(Array& array, bool grad_enabled) const {
+  if (!is_plain(array.object)) return false;
+  if (!lend(array)) {  // meta, sparse, nested
+    PyErr_Clear();
+    return false;
+  }
+  if (array.tensor.data == nullptr && array.count() != 0) return false;  // zero, functional
+  if (grad_enabled && array.tensor.dtype.code != kDLInt) {
+    const descrgetfunc get = Py_TYPE(requires_grad_.ptr())->tp_descr_get;
+    if (is_true(checked(get(requires_grad_.ptr(), array.object.ptr(), nullptr)))) return false;
+  }
+  return !is_true(invoke(is_neg_, array.object));
+}
+
+void Torch::describe(const char* name, Array& array) const {
+  if (is_true(invoke(is_neg_, array.object))) {
+    if (array.written) raise(PyExc_ValueError, name, " must be writable, got a negated view");
+    array.object = array.object.attr("resolve_neg")();
+  }
+  if (!lend(array)) {
+    const nb::python_error error;
+    const std::string reason = nb::str(error.value()).c_str();
+    raise(PyExc_TypeError, name, " must be a strided tensor with memory of its own (",
+          reason.substr(0, reason.find('\n')), ")");
+  }
+}
+
+// Inductor's allocators skip argument parsing and the dispatcher, which are half of torch.empty.
+nb::object Torch::empty_strided(nb::handle dtype, std::span<const int64_t> shape,
+                                std::span<const int64_t> strides, DLDevice device) const {
+  const nb::object size = to_tuple(shape);
+  const nb::object stride = to_tuple(strides);
+  if (device.device_type == kDLCPU) return invoke(empty_cpu_, size, stride, dtype);
+  if (device.device_type != kDLCUDA) {
+    raise(PyExc_ValueError, "tensors must be on the CPU or a CUDA device, got DLPack device type ",
+          static_cast<int>(device.device_type));
+  }
+  if (PyLong_AsLong(invoke(current_device_).ptr()) == device.device_id) {
+    return invoke(empty_cuda_, size, stride, dtype);
+  }
+  return module_.attr("empty_strided")(
+      size, stride, nb::arg("dtype") = dtype,
+      nb::arg("device") = module_.attr("device")("cuda", device.device_id));
+}
+
+// Dense, with the axes in the order of the input's strides, as torch.empty_like lays it out.
+nb::object Torch::empty_like(const Array& array) const {
+  const DLTensor& like = array.tensor;
+  const int rank = like.ndim;
+  if (rank > Array::kMaxRank || array.count() == 0 ||
+      std::find(like.strides, like.strides + rank, 0) != like.strides + rank) {
+    return module_.attr("empty_like")(array.object);
+  }
+  const auto key = [&](int axis) {
+    return std::tuple(like.strides[axis], like.shape[axis], -axis);
+  };
+  std::array<int64_t, Array::kMaxRank> strides;
+  for (int axis = 0; axis < rank; ++axis) {
+    strides[axis] = 1;
+    for (int other = 0; other < rank; ++other) {
+      if (key(other) < key(axis)) strides[axis] *= like.shape[other];
+    }
+  }
+  return empty_strided(attribute(array.object, dtype_), array.sizes(),
+                       std::span(strides).first(rank), like.device);
+}
+
+nb::object Torch::empty(DLDataType dtype, std::span<const int64_t> shape, DLDevice device) const {
+  if (shape.size() > Array::kMaxRank) {
+    raise(PyExc_ValueError, "a result may have at most ", Array::kMaxRank, " axes, got ",
+          shape.size());
+  }
+  std::array<int64_t, Array::kMaxRank> strides;
+  uint64_t stride = 1;  // may wrap: torch then refuses the shape
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return empty_strided(nb::getattr(module_, dtype_name(dtype)), shape,
+                       std::span(strides).first(shape.size()), device);
+}
+
+void Torch::fill(rk_context& context, DLDevice device) const {
+  if (device.device_type == kDLCUDA) {
+    if (exchange_->current_work_stream(kDLCUDA, device.device_id, &context.stream) != 0) {
+      throw nb::python_error();
+    }
+    return;
+  }
+  uint32_t threads = 1;
+  num_threads_(&threads);
+  context.parallel_for = run_on_torch_pool;
+  context.pool = parallel_for_;
+  context.threads = static_cast<int32_t>(threads);
+}
+
+}  // namespace rk::python

@@ -1,0 +1,60 @@
+// Torch tensors, reached through DLPack's exchange API and through names found at run time, so that
+// one build serves every torch from 2.10.
+#pragma once
+
+#include <cstdint>
+
+#include "python/array.h"
+
+namespace rk::python {
+
+class Torch final : public Framework {
+ public:
+  // Null unless the program has imported torch. known() does not look again.
+  static const Torch* find();
+  static const Torch* known() { return instance_; }
+
+  bool is_tensor(nb::handle object) const { return PyObject_TypeCheck(object.ptr(), tensor_) != 0; }
+  bool is_plain(nb::handle object) const {
+    return Py_TYPE(object.ptr()) == tensor_ || Py_TYPE(object.ptr()) == parameter_;
+  }
+
+  // Whether a tracer, a transform or a dispatch mode expects to see this thread's operators.
+  bool is_intercepted() const;
+  bool is_grad_enabled() const { return grad_mode_() != 0; }
+  // Like describe(), but returns false for a tensor that only the dispatcher can handle.
+  bool try_describe(Array& array, bool grad_enabled) const;
+  // Tells autograd that the tensors in the tuple have changed.
+  void bump_versions(nb::handle tensors) const { invoke(increment_version_, tensors); }
+
+  void describe(const char* name, Array& array) const override;
+  nb::object empty_like(const Array& array) const override;
+  nb::object empty(DLDataType dtype, std::span<const int64_t> shape,
+                   DLDevice device) const override;
+  void fill(rk_context& context, DLDevice device) const override;
+
+ private:
+  explicit Torch(nb::handle module);
+
+  bool lend(Array& array) const;
+  nb::object empty_strided(nb::handle dtype, std::span<const int64_t> shape,
+                           std::span<const int64_t> strides, DLDevice device) const;
+
+  static inline const Torch* instance_ = nullptr;
+
+  nb::handle module_;
+  PyTypeObject* tensor_;
+  PyTypeObject* parameter_;
+  const DLPackExchangeAPI* exchange_;
+
+  nb::handle requires_grad_, is_neg_, dtype_;
+  nb::handle dispatch_modes_, function_mode_, functorch_, tracing_, forward_ad_, forward_level_;
+  nb::handle increment_version_, empty_cpu_, empty_cuda_, current_device_;
+
+  // From torch's stable C ABI.
+  bool (*grad_mode_)();
+  int32_t (*num_threads_)(uint32_t*);
+  void* parallel_for_;
+};
+
+}  // namespace rk::python

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/dtype.h"
 
@@ -15,8 +16,9 @@ namespace rk {
 inline constexpr int kMaxStreams = 3;
 inline constexpr int kMaxAxes = 4;
 inline constexpr int kMaxMappedPairs = 512;
+inline constexpr int kMaxTokenElements = 1 << 30;  // heads x width of one stream
 // Pairings that move channels hold a whole head at once, so that they also work in place.
-inline constexpr int kMaxRegroupedWidth = 2048;
+inline constexpr int kMaxRegroupedWidth = 1024;
 
 // Up to kNarrowWidth, a row is summed in kPartials partials: partial j adds columns j, j + 64, ...
 // in order; partials 0..31 and 32..63 are each folded at distances 16, 8, 4, 2, 1; the two results
@@ -75,11 +77,11 @@ struct Stream {
 
 // Optional tensors of a pass that has one stream with a norm. Only `widened` goes with a rotation.
 struct Extras {
-  View residual;     // T. The stream's value is z = (in + residual) + bias, in fp32
-  View bias;         // T; needs `residual`
-  View sum;          // T; receives z rounded; needs `residual`
-  View widened;      // fp32; receives the norm's rounded result
-  View inverse_rms;  // fp32; receives 1 / rms at [batch, token, head or 0]
+  View residual;          // T. The stream's value is z = (in + residual) + bias, in fp32
+  View bias;              // T; needs `residual`
+  View sum;               // T; receives z rounded; needs `residual`
+  View widened;           // fp32; receives the norm's rounded result
+  View inverse_rms;       // fp32; receives 1 / rms at [batch, token, head or 0]
   bool round_sum = true;  // normalise the rounded z, as a separate add would give, or z itself
 };
 
@@ -96,9 +98,17 @@ struct Rotation {
   bool read_interleaved = false;
   bool write_interleaved = false;
   bool inverse = false;  // negate s
-  // The tables have R columns: pair j is (a*cos[j] - b*sin[pairs + j], b*cos[pairs + j] + a*sin[j]).
+  // The tables have R columns: pair j is (a*cos[j] - b*sin[pairs + j], b*cos[pairs + j] +
+  // a*sin[j]).
   bool full_width = false;
 };
+
+// The rotation that undoes `rotation`, which is also its gradient.
+inline Rotation reversed(Rotation rotation) {
+  std::swap(rotation.read_interleaved, rotation.write_interleaved);
+  rotation.inverse = !rotation.inverse;
+  return rotation;
+}
 
 enum class PositionSource : uint8_t {
   kTableRows,  // no positions: token (b, s) reads the table at offset(b, s)
@@ -166,7 +176,7 @@ struct Backward {
   // same elements as `in` or as `upstream` in a stream that does not rotate.
   Pass pass;
   View upstream[kMaxStreams];
-  // Optional; any compute type. Heads are summed too where the weight's `head` stride is 0.
+  // Optional; any compute type. Heads are summed too where its own `head` stride is 0.
   // Weights never vary along batch or token here.
   View weight_gradient[kMaxStreams];
   View upstream_sum;  // optional; T; only with one stream that does not rotate

@@ -11,6 +11,13 @@ namespace rk {
 // slots that are in host memory, and then runs. `context` may be null.
 void run(Pass pass, DLDevice device, const rk_context* context);
 
+// Likewise for a gradient. Unlike a back end, this takes any norm, or none, on each stream.
+void run(const Backward& backward, DLDevice device, rk_workspace* workspace,
+         const rk_context* context);
+
+// Checks `context`, which may be null.
+const rk_context& context_or_default(const rk_context* context);
+
 // Fails if `device` is a GPU and this build has no CUDA.
 void require_backend(DLDevice device);
 

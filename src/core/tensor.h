@@ -12,6 +12,8 @@
 
 namespace rk {
 
+inline constexpr int kMaxRank = 64;
+
 struct Shape {
   std::span<const int64_t> sizes;
 };
@@ -35,7 +37,10 @@ class Tensor {
   int64_t count() const { return count_; }
   DType dtype() const { return dtype_; }
   DLDevice device() const { return device_; }
-  void* data() const { return static_cast<char*>(tensor_->data) + tensor_->byte_offset; }
+  // Null if the tensor is empty.
+  void* data() const {
+    return count_ == 0 ? nullptr : static_cast<char*>(tensor_->data) + tensor_->byte_offset;
+  }
 
   // Names the tensor's axis for each axis of the view, counted from the end (-1 is the last). 0, or
   // an axis that the tensor is too short to have, broadcasts.

@@ -83,7 +83,9 @@ RK_HOST_DEVICE int64_t advance(int64_t start, int64_t steps) {
 }
 
 RK_HOST_DEVICE void locate_packed(const Positions& positions, int64_t s, Token& token) {
-  const auto bound = [&](int i) { return read_index(positions.bounds, i * positions.bounds.batch); };
+  const auto bound = [&](int i) {
+    return read_index(positions.bounds, i * positions.bounds.batch);
+  };
   int low = 0;
   for (int high = positions.sequences; high - low > 1;) {
     const int middle = low + ((high - low) / 2);
@@ -104,7 +106,12 @@ RK_HOST_DEVICE void locate_packed(const Positions& positions, int64_t s, Token& 
 
 }  // namespace detail
 
-// kPlain promises one axis, and ids or table rows, which lets a hot kernel drop the other cases.
+inline bool has_plain_positions(const Positions& positions) {
+  return positions.source <= PositionSource::kIds && positions.axes == 1 &&
+         !positions.skip_negative;
+}
+
+// kPlain promises has_plain_positions(), which lets a hot kernel drop the other cases.
 template <bool kPlain = false>
 RK_HOST_DEVICE Token locate(const Pass& pass, int64_t b, int64_t s, const RawToken& raw) {
   using detail::within;

@@ -1,0 +1,65 @@
+#include "core/run.h"
+
+#include "core/error.h"
+#include "core/fault.h"
+#include "core/overlap.h"
+#include "core/submit.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+
+namespace rk {
+
+void require_backend(DLDevice device) {
+  if (device.device_type != kDLCPU && !cuda::kBuilt) {
+    fail(RK_UNSUPPORTED, "the tensors are on a GPU, but this build of ropekit is CPU-only: ",
+         "install it again with nvcc on the PATH");
+  }
+}
+
+const rk_context& context_or_default(const rk_context* context) {
+  static constexpr rk_context kDefault{};
+  if (context == nullptr) return kDefault;
+  require(context->threads >= 0, "the context's threads must not be negative, got ",
+          context->threads);
+  return *context;
+}
+
+void require_runnable(const Pass& pass, DLDevice device) {
+  require_backend(device);
+  const bool regroups = pass.rotation.read_interleaved != pass.rotation.write_interleaved;
+  bool empty = true;
+  for (int i = 0; i < pass.stream_count; ++i) {
+    const Stream& stream = pass.streams[i];
+    empty = empty && is_empty(pass, stream);
+    require(int64_t{stream.heads} * stream.width <= kMaxTokenElements,
+            "heads x width must be at most 2^30, got ", stream.heads, " x ", stream.width);
+    require(!regroups || !stream.rotate || stream.width <= kMaxRegroupedWidth,
+            "a pairing that moves channels takes heads up to ", kMaxRegroupedWidth, " wide, got ",
+            stream.width);
+  }
+  if (device.device_type == kDLCPU && !empty) reject_faults(pass);
+}
+
+void submit(Pass& pass, DLDevice device, const rk_context& context) {
+  int kept = 0;
+  for (int i = 0; i < pass.stream_count; ++i) {
+    if (is_empty(pass, pass.streams[i])) continue;
+    if (kept != i) pass.streams[kept] = pass.streams[i];
+    ++kept;
+  }
+  pass.stream_count = kept;
+  if (kept == 0) return;
+  if (device.device_type == kDLCPU) {
+    cpu::run(pass, context);
+  } else if constexpr (cuda::kBuilt) {
+    cuda::run(pass, device.device_id, context);
+  }
+}
+
+void run(Pass pass, DLDevice device, const rk_context* context) {
+  reject_overlap(pass);
+  require_runnable(pass, device);
+  submit(pass, device, context_or_default(context));
+}
+
+}  // namespace rk

@@ -1,0 +1,129 @@
+#include "core/tensor.h"
+
+#include <algorithm>
+#include <ostream>
+
+#include "core/error.h"
+
+namespace rk {
+namespace {
+
+// Beyond any address space, and small enough that sums of byte offsets cannot overflow.
+constexpr int64_t kMaxElements = int64_t{1} << 52;
+
+DLDevice normalised(const char* name, DLDevice device) {
+  // Read as an integer: a caller's value need not be one of the enumerators.
+  const auto type = *reinterpret_cast<const int32_t*>(&device.device_type);
+  if (type == kDLCPU || type == kDLCUDAHost) return {kDLCPU, 0};
+  require(type == kDLCUDA || type == kDLCUDAManaged, name,
+          " must be on the CPU or a CUDA device, got DLPack device type ", type);
+  require(device.device_id >= 0, name, " has a negative device index, ", device.device_id);
+  return {kDLCUDA, device.device_id};
+}
+
+}  // namespace
+
+bool operator==(Shape a, Shape b) { return std::ranges::equal(a.sizes, b.sizes); }
+
+std::ostream& operator<<(std::ostream& out, Shape shape) {
+  out << '[';
+  for (size_t i = 0; i < shape.sizes.size(); ++i) out << (i > 0 ? ", " : "") << shape.sizes[i];
+  return out << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, DLDevice device) {
+  return device.device_type == kDLCPU ? out << "cpu" : out << "cuda:" << device.device_id;
+}
+
+Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(tensor) {
+  require(tensor != nullptr, name, " is required");
+  require(rank() >= 0 && rank() <= kMaxRank, name, " must have at most ", kMaxRank, " axes, got ",
+          rank());
+  require(rank() == 0 || tensor->shape != nullptr, name, " has no shape");
+  device_ = normalised(name, tensor->device);
+  dtype_ = to_dtype(tensor->dtype);
+
+  // Axes of size 0 are left out of the product, so that an empty tensor's other sizes are bounded.
+  bool empty = false;
+  for (const int64_t extent : shape().sizes) {
+    require(extent >= 0, name, " has a negative size in its shape ", shape());
+    empty |= extent == 0;
+    require(!__builtin_mul_overflow(count_, std::max<int64_t>(extent, 1), &count_) &&
+                count_ <= kMaxElements,
+            name, " has more than 2^52 elements: its shape is ", shape());
+  }
+  if (empty) {
+    count_ = 0;
+    return;
+  }
+
+  for (int axis = 0; axis < rank(); ++axis) {
+    int64_t reach = 0;
+    require(!__builtin_mul_overflow(stride(axis), size(axis) - 1, &reach) &&
+                reach >= -kMaxElements && reach <= kMaxElements,
+            name, " spans more than 2^52 elements: axis ", axis, " has stride ", stride(axis));
+  }
+  require(tensor->data != nullptr, name, " has no data");
+  require(tensor->byte_offset <= kMaxElements, name, " has a byte offset above 2^52");
+  require((reinterpret_cast<uintptr_t>(data()) & (size_of(dtype_) - 1)) == 0, name,
+          " must be aligned to its element size, ", size_of(dtype_), " bytes");
+}
+
+int64_t Tensor::stride(int axis) const {
+  if (axis < 0) axis += rank();
+  if (size(axis) == 1 || count_ == 0) return 0;
+  if (tensor_->strides != nullptr) return tensor_->strides[axis];
+  int64_t dense = 1;
+  for (int inner = axis + 1; inner < rank(); ++inner) dense *= size(inner);
+  return dense;
+}
+
+View Tensor::view(int batch, int token, int head, int channel) const {
+  const auto along = [&](int axis) { return axis == 0 || -axis > rank() ? 0 : stride(axis); };
+  return {data(), along(batch), along(token), along(head), along(channel), dtype_};
+}
+
+const Tensor& Tensor::require_compute_type() const {
+  if (!is_compute_type(dtype_)) {
+    fail(RK_INVALID_TYPE, name_, " must be float32, float16 or bfloat16, got ", tensor_->dtype);
+  }
+  return *this;
+}
+
+const Tensor& Tensor::require_index_type() const {
+  if (dtype_ != DType::kInt32 && dtype_ != DType::kInt64) {
+    fail(RK_INVALID_TYPE, name_, " must be int32 or int64, got ", tensor_->dtype);
+  }
+  return *this;
+}
+
+const Tensor& Tensor::require_dtype(DType expected) const {
+  if (dtype_ != expected) {
+    fail(RK_INVALID_TYPE, name_, " must be ", expected, ", got ", tensor_->dtype);
+  }
+  return *this;
+}
+
+const Tensor& Tensor::require_device_of(const Tensor& other) const {
+  require(device_.device_type == other.device_.device_type &&
+              device_.device_id == other.device_.device_id,
+          name_, " must be on ", other.name_, "'s device, ", other.device_, ", got ", device_);
+  return *this;
+}
+
+const Tensor& Tensor::require_shape_of(const Tensor& other) const {
+  require(shape() == other.shape(), name_, " must have ", other.name_, "'s shape, ", other.shape(),
+          ", got ", shape());
+  return *this;
+}
+
+const Tensor& Tensor::require_like(const Tensor& other) const {
+  return require_dtype(other.dtype_).require_device_of(other).require_shape_of(other);
+}
+
+int32_t narrow_extent(int64_t extent, const char* what) {
+  require(extent <= INT32_MAX, what, " must be below 2^31, got ", extent);
+  return static_cast<int32_t>(extent);
+}
+
+}  // namespace rk

@@ -161,7 +161,7 @@ typedef struct rk_operand {
 typedef struct rk_rope_args {
   rk_operand q;
   rk_operand k; /* optional without a cache */
-  rk_operand v; /* only with a cache; never rotated */
+  rk_operand v; /* optional without a cache; needs k; never rotated */
   rk_rotation rotation;
   const rk_cache* cache; /* optional: receives k and v */
 } rk_rope_args;

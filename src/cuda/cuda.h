@@ -17,6 +17,9 @@ void run(const Pass& pass, int device, const rk_context& context);
 size_t workspace_bytes(const Backward& backward);
 void run(const Backward& backward, void* workspace, int device, const rk_context& context);
 
+void fill_zero(const View& weight_gradient, int heads, int width, int device,
+               const rk_context& context);
+
 void check(rk_error_sink* sink);
 void release(rk_error_sink& sink) noexcept;
 

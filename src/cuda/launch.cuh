@@ -1,0 +1,27 @@
+// A kernel's side of launch() in cuda/device.h.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/device.h"
+
+#define RK_DEVICE __device__ __forceinline__
+
+namespace rk::cuda {
+
+// Lets the next kernel start on its index arithmetic, and waits until the previous one's writes are
+// visible. Arithmetic before this call is hidden behind the previous kernel.
+RK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The launch's dynamic shared memory, aligned to 16 bytes.
+RK_DEVICE float* shared_floats() {
+  extern __shared__ float4 shared_memory[];
+  return reinterpret_cast<float*>(shared_memory);
+}
+
+}  // namespace rk::cuda

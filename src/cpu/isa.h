@@ -1,4 +1,5 @@
-// Calling code that is compiled once for each instruction set. A file named *_simd.cc has this form:
+// Calling code that is compiled once for each instruction set. A file named *_simd.cc has this
+// form:
 //
 //   #include <hwy/highway.h>          // and every other header, before the marker
 //   HWY_BEFORE_NAMESPACE();
@@ -30,12 +31,12 @@
 #define RK_ISA_ADDRESS(isa, function) &::rk::cpu::isa::function,
 
 #define RK_DECLARE_PER_ISA(...) RK_EACH_ISA(RK_ISA_DECLARATION, __VA_ARGS__)
-#define RK_DISPATCH(function) \
-  (std::array{RK_EACH_ISA(RK_ISA_ADDRESS, function)}[::rk::cpu::active_isa()])
+#define RK_PER_ISA(function) (std::array{RK_EACH_ISA(RK_ISA_ADDRESS, function)})
+#define RK_DISPATCH(function) (RK_PER_ISA(function)[::rk::cpu::active_isa()])
 
 namespace rk::cpu {
 
-// An index into RK_EACH_ISA.
+// An index into RK_PER_ISA.
 int active_isa();
 
 }  // namespace rk::cpu

@@ -1,1 +1,136 @@
-#include <hwy/highway.h>
+// One task's share of a pass. Every stage rounds to T, so the stages can hand a tile on in the
+// output's own memory, or in scratch where the output is fp8.
+#include <utility>
+
+#include "cpu/lanes.h"
+#include "cpu/norm.h"
+#include "cpu/rotate.h"
+#include "cpu/tasks.h"
+#include "cpu/walk.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rk::cpu::RK_ISA {
+namespace {
+
+// The saturated e4m3 code of each lane.
+HWY_INLINE Bits to_fp8(Vec v) {
+  constexpr uint32_t kLargest = 0x43E00000;         // 448
+  constexpr uint32_t kLeastExponent = 121U << 23U;  // 2^-6
+  const hn::RebindToSigned<decltype(kU32)> signed_tag;
+  const auto as_signed = [&](Bits bits) RK_INLINE_LAMBDA { return hn::BitCast(signed_tag, bits); };
+  const auto size = hn::Min(as_signed(bits_of(hn::Abs(v))), as_signed(constant(kLargest)));
+  const Bits exponent =
+      hn::BitCast(kU32, hn::Max(size, as_signed(constant(kLeastExponent)))) & constant(0x7F800000);
+  // Adding 2^20 times that power of two rounds to eighths of it, and leaves their count in the
+  // sum's lowest bits.
+  const Vec sum = hn::BitCast(kF32, size) + from_bits(exponent + constant(20U << 23U));
+  const Bits code = bits_of(sum) + hn::ShiftRight<20>(exponent - constant(kLeastExponent));
+  const Bits sign = hn::ShiftRight<24>(bits_of(v)) & constant(0x80);
+  return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(v)), constant(0x7F), code) | sign;
+}
+
+template <typename T>
+HWY_INLINE void store_fp8(Block v, uint8_t* to) {
+  const hn::Rebind<uint8_t, decltype(kU16)> bytes;
+  const auto first = hn::BitCast(kU16, to_fp8(v.first));
+  const auto second = hn::BitCast(kU16, to_fp8(v.second));
+  const auto words =
+      kIsBF16<T> ? hn::InterleaveEven(kU16, first, second) : hn::ConcatEven(kU16, second, first);
+  hn::StoreU(hn::TruncateTo(bytes, words), bytes, to);
+}
+
+template <typename T>
+HWY_NOINLINE void quantise(const Stream& stream, const Tile tile) {
+  const auto* scales = static_cast<const float*>(stream.scale.data);
+  for (const Row& row : tile.rows) {
+    const Token& token = row.place->token;
+    const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
+    const Line<uint8_t> to{static_cast<uint8_t*>(stream.out.data) +
+                               stream.out.offset(token.block, token.slot, row.head),
+                           stream.out.channel};
+    const Block scale = splat(scales == nullptr ? 1 : scales[row.head * stream.scale.head]);
+    const bool dense = from.stride == 1 && to.stride == 1;
+    for_blocks(stream.width, dense,
+               [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
+                 const Block v = load(from, i, extent) / scale;
+                 if constexpr (std::is_same_v<Extent, Whole>) {
+                   store_fp8<T>(v, to.data + i);
+                 } else {
+                   uint8_t codes[kBlock];
+                   store_fp8<T>(v, codes);
+                   copy({codes}, to + i, extent.count);
+                 }
+               });
+  }
+}
+
+template <typename T>
+void copy_rows(int64_t width, const Tile& tile) {
+  for (const Row& row : tile.rows) {
+    copy<T>({static_cast<T*>(row.from), tile.from_stride},
+            {static_cast<T*>(row.to), tile.to_stride}, width);
+  }
+}
+
+class StreamStages {
+ public:
+  StreamStages() = default;
+  StreamStages(const Stream& stream, const Share& share, Scratch& scratch)
+      : stream_(&stream), weights_(stream, share, scratch) {
+    if (stream.out.dtype == DType::kFloat8E4M3FN && (stream.norm || stream.rotate)) {
+      between_ = scratch.take<float>(tile_capacity(stream) * whole_blocks(stream.width));
+    }
+  }
+
+  void run(const Extras& extras, const Rotator& rotator, Tile tile) const {
+    const Stream& stream = *stream_;
+    if (between_ != nullptr) {
+      float* next = between_;
+      for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
+      tile.to_stride = 1;
+    }
+    bool started = false;
+    const auto next_stage = [&]() -> const Tile& {
+      if (std::exchange(started, true)) tile.advance();
+      return tile;
+    };
+    const NormStage stage = stream.norm.stage;
+    if (stage == NormStage::kBeforeRotation) normalise(stream, extras, weights_, next_stage());
+    if (stream.rotate) rotator.rotate(stream, next_stage());
+    if (stage == NormStage::kAfterRotation) normalise(stream, extras, weights_, next_stage());
+    with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+      if (stream.out.dtype == DType::kFloat8E4M3FN) {
+        quantise<T>(stream, next_stage());
+      } else if (!started) {
+        copy_rows<T>(stream.width, tile);
+      }
+    });
+  }
+
+ private:
+  const Stream* stream_ = nullptr;
+  Weights weights_;
+  float* between_ = nullptr;
+};
+
+}  // namespace
+
+void run_share(const Pass& pass, const Share& share) {
+  Scratch scratch;
+  const Rotator rotator(pass, scratch);
+  Walk walk(pass, share, rotator.table_floats(), scratch);
+  StreamStages stages[kMaxStreams];
+  for (int i = 0; i < pass.stream_count; ++i) stages[i] = {pass.streams[i], share, scratch};
+  for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
+    rotator.prepare(places);
+    for (int i = 0; i < pass.stream_count; ++i) {
+      walk.begin(pass.streams[i]);
+      for (Tile tile = walk.next_tile(); !tile.rows.empty(); tile = walk.next_tile()) {
+        stages[i].run(pass.extras, rotator, tile);
+      }
+    }
+  }
+}
+
+}  // namespace rk::cpu::RK_ISA
+HWY_AFTER_NAMESPACE();

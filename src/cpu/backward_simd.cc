@@ -1,0 +1,130 @@
+// One task's share of a backward pass. core/pass.h has the formulas.
+#include <utility>
+
+#include "cpu/lanes.h"
+#include "cpu/norm.h"
+#include "cpu/rotate.h"
+#include "cpu/sums.h"
+#include "cpu/tasks.h"
+#include "cpu/walk.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rk::cpu::RK_ISA {
+namespace {
+
+static_assert(WeightTotals::kPadding % kBlock == 0);
+
+struct Gradient {
+  const Stream& stream;
+  const Weights& weights;
+  const View& upstream_sum;
+  const WeightTotals& totals;
+  int64_t share;
+};
+
+// The tile's `from` rows are g.
+template <typename T>
+HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile tile, const Rms& rms) {
+  const Stream& stream = gradient.stream;
+  const bool dense = tile.from_stride == 1 && is_dense(stream.in) && is_dense(stream.out) &&
+                     is_dense(gradient.upstream_sum) && gradient.weights.dense();
+  const auto products_of = [&](const Row& row) RK_INLINE_LAMBDA {
+    return
+        [g = Line<T>{static_cast<T*>(row.from), tile.from_stride}, x = line_of<T>(stream.in, row),
+         weigh = gradient.weights.of<T>(row)](int64_t i, auto extent)
+            RK_INLINE_LAMBDA { return weigh(load(g, i, extent), i, extent) * load(x, i, extent); };
+  };
+  PerRow sums(stream.norm.across_heads);
+  sum_rows<T>(tile.rows, stream.width, dense, products_of, sums);
+
+  const float count = term_count(stream);
+  for (int64_t index = 0; index < std::ssize(tile.rows); ++index) {
+    const Row& row = tile.rows[index];
+    const Line<T> upstream{static_cast<T*>(row.from), tile.from_stride};
+    const Line<T> in = line_of<T>(stream.in, row);
+    const Line<T> out = line_of<T>(stream.out, row);
+    const Line<T> added = line_of<T>(gradient.upstream_sum, row);
+    const auto weigh = gradient.weights.of<T>(row);
+    const WeightTotals& totals = gradient.totals;
+    float* total = totals.data == nullptr ? nullptr : totals.at(gradient.share, row.head);
+    const float inverse = rms.inverse[index];
+    const Block r = splat(inverse);
+    const Block k = splat(((sums[index] * inverse) * inverse) / count);
+    for_blocks(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      const Block g = load(upstream, i, extent);
+      const Block x = load(in, i, extent);
+      Block dx = (weigh(g, i, extent) - (x * k)) * r;
+      if (added.data != nullptr) dx = dx + load(added, i, extent);
+      store(dx, out, i, extent);
+      if (total != nullptr) store(load(total + i) + (g * (x * r)), total + i);
+    });
+  }
+}
+
+// Makes the tile's `from` rows g: the upstream gradient, rotated back into `room` if need be.
+template <typename T>
+void take_upstream(const Stream& stream, const View& upstream, const Rotator& rotator, void* room,
+                   Tile& tile) {
+  for (Row& row : tile.rows) row.from = line_of<T>(upstream, row).data;
+  tile.from_stride = upstream.channel;
+  if (!stream.rotate) return;
+  T* next = static_cast<T*>(room);
+  for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
+  tile.to_stride = 1;
+  rotator.rotate(stream, tile);
+  tile.advance();
+}
+
+}  // namespace
+
+void run_backward_share(const Backward& backward, const Share& share, const WeightTotals* totals,
+                        int64_t index) {
+  const Pass& pass = backward.pass;
+  Scratch scratch;
+  const Rotator rotator(pass, scratch);
+  Walk walk(pass, share, rotator.table_floats(), scratch);
+  auto* room =
+      scratch.take<float>(pass.rotation.pairs == 0 ? 0 : kTileRows * kMaxFusedBackwardWidth);
+  Weights weights[kMaxStreams];
+  for (int i = 0; i < pass.stream_count; ++i) {
+    weights[i] = {pass.streams[i], share, scratch};
+    if (totals[i].data != nullptr) std::fill(totals[i].at(index, 0), totals[i].at(index + 1, 0), 0);
+  }
+  for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
+    rotator.prepare(places);
+    for (int i = 0; i < pass.stream_count; ++i) {
+      const Stream& stream = pass.streams[i];
+      const Gradient gradient{stream, weights[i], backward.upstream_sum, totals[i], index};
+      walk.begin(stream);
+      for (Tile tile = walk.next_tile(); !tile.rows.empty(); tile = walk.next_tile()) {
+        const Rms rms = measure(stream, tile);
+        with_type(pass.dtype(), [&]<typename T>(T) HWY_ATTR {
+          take_upstream<T>(stream, backward.upstream[i], rotator, room, tile);
+          differentiate<T>(gradient, tile, rms);
+        });
+      }
+    }
+  }
+}
+
+void store_weight_gradient(const Stream& stream, const View& gradient, const WeightTotals& totals,
+                           int64_t shares) {
+  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t head = 0; head < totals.heads; ++head) {
+      float* sum = totals.at(0, head);
+      for (int64_t share = 1; share < shares; ++share) {
+        const float* total = totals.at(share, head);
+        for (int64_t i = 0; i < stream.width; i += kBlock) {
+          store(load(sum + i) + load(total + i), sum + i);
+        }
+      }
+      const AnyLine out(gradient, head * gradient.head);
+      for_blocks(stream.width, out.stride == 1, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+        store<T>(load(sum + i), out, i, extent);
+      });
+    }
+  });
+}
+
+}  // namespace rk::cpu::RK_ISA
+HWY_AFTER_NAMESPACE();

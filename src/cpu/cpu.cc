@@ -1,0 +1,92 @@
+// Cuts a pass into tasks.
+#include "cpu/cpu.h"
+
+#include <algorithm>
+#include <span>
+
+#include "cpu/parallel.h"
+#include "cpu/tasks.h"
+
+namespace rk::cpu {
+namespace {
+
+// These three fix the order in which weight gradients are summed.
+constexpr int64_t kBackwardShareBytes = 512 << 10;
+constexpr int64_t kMostBackwardShares = 64;
+constexpr int64_t kMostTotalFloats = 1 << 20;
+
+std::span<const Stream> streams_of(const Pass& pass) {
+  return {pass.streams, static_cast<size_t>(pass.stream_count)};
+}
+
+int64_t input_bytes(const Pass& pass) {
+  int64_t channels = 0;
+  for (const Stream& stream : streams_of(pass)) channels += int64_t{stream.heads} * stream.width;
+  return pass.batch * pass.tokens * channels * size_of(pass.dtype());
+}
+
+// Heads are shared out only if there are too few tokens.
+int64_t head_parts(const Pass& pass, int64_t wanted) {
+  int64_t heads = 1;
+  for (const Stream& stream : streams_of(pass)) {
+    if (stream.norm.across_heads) return 1;
+    heads = std::max<int64_t>(heads, stream.heads);
+  }
+  return std::min(heads, wanted);
+}
+
+}  // namespace
+
+void run(const Pass& pass, const rk_context& context) {
+  const int64_t tokens = pass.batch * pass.tokens;
+  const int64_t tasks = task_count(context, input_bytes(pass) * (pass.extras.residual ? 4 : 2));
+  const int64_t token_parts = std::min(tokens, tasks);
+  const int64_t heads = head_parts(pass, tasks / token_parts);
+  const auto run_share = RK_DISPATCH(run_share);
+  parallel_for(context, token_parts * heads, [&](int64_t task) {
+    run_share(pass, {.tokens = part_of(tokens, token_parts, task / heads),
+                     .head_parts = heads,
+                     .head_part = task % heads});
+  });
+}
+
+void run(const Backward& backward, const rk_context& context) {
+  const Pass& pass = backward.pass;
+  const int64_t tokens = pass.batch * pass.tokens;
+  const int64_t bytes = 3 * input_bytes(pass);
+
+  WeightTotals totals[kMaxStreams];
+  int64_t floats = 0;
+  for (int i = 0; i < pass.stream_count; ++i) {
+    if (!backward.weight_gradient[i]) continue;
+    constexpr int64_t kPadding = WeightTotals::kPadding;
+    totals[i].heads = backward.weight_gradient[i].head == 0 ? 1 : pass.streams[i].heads;
+    totals[i].width = (pass.streams[i].width + kPadding - 1) / kPadding * kPadding;
+    floats += totals[i].heads * totals[i].width;
+  }
+  const int64_t most =
+      floats == 0
+          ? task_count(context, bytes)
+          : std::min({bytes / kBackwardShareBytes, kMostBackwardShares, kMostTotalFloats / floats});
+  const int64_t shares = std::clamp<int64_t>(most, 1, tokens);
+
+  Scratch scratch;
+  for (WeightTotals& total : totals) {
+    if (total.heads != 0) total.data = scratch.take<float>(shares * total.heads * total.width);
+  }
+  // The totals' lane order is the instruction set's, so both steps must use the same one.
+  const int set = active_isa();
+  const auto run_share = RK_PER_ISA(run_backward_share)[set];
+  parallel_for(context, shares, [&](int64_t share) {
+    run_share(backward, {.tokens = part_of(tokens, shares, share)}, totals, share);
+  });
+  parallel_for(context, 1, [&](int64_t /*task*/) {
+    const auto store = RK_PER_ISA(store_weight_gradient)[set];
+    for (int i = 0; i < pass.stream_count; ++i) {
+      if (totals[i].heads != 0)
+        store(pass.streams[i], backward.weight_gradient[i], totals[i], shares);
+    }
+  });
+}
+
+}  // namespace rk::cpu

@@ -1,0 +1,205 @@
+#include "cpu/norm.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rk::cpu::RK_ISA {
+namespace {
+
+constexpr int64_t kMostPreparedWeights = 64 << 10;
+
+// Turns the sums of squares in `rms.value` into the two results.
+void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
+  const Vec count = hn::Set(kF32, term_count(stream));
+  const Vec eps = hn::Set(kF32, stream.norm.eps);
+  for (int64_t i = 0; i < (rms.value.shared() ? 1 : rows); i += kLanes) {
+    const Vec root = hn::Sqrt((hn::LoadU(kF32, rms.value.data() + i) / count) + eps);
+    hn::StoreU(root, kF32, rms.value.data() + i);
+    hn::StoreU(hn::Set(kF32, 1) / root, kF32, rms.inverse.data() + i);
+  }
+}
+
+template <typename T, typename ValueOf>
+HWY_NOINLINE Rms measure_values(const Stream& stream, const Tile& tile, bool dense,
+                                const ValueOf value_of) {
+  const auto squares_of = [&](const Row& row) RK_INLINE_LAMBDA {
+    return [value = value_of(row)](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      const Block x = value(i, extent);
+      return x * x;
+    };
+  };
+  Rms rms{PerRow(stream.norm.across_heads), PerRow(stream.norm.across_heads)};
+  sum_rows<T>(tile.rows, stream.width, dense, squares_of, rms.value);
+  take_roots(stream, std::ssize(tile.rows), rms);
+  return rms;
+}
+
+// ---- Where a row's values come from ----
+
+template <typename T>
+struct Plain {
+  Line<T> from;
+
+  template <typename Extent>
+  HWY_INLINE Block operator()(int64_t i, Extent extent) const {
+    return load(from, i, extent);
+  }
+};
+
+template <typename T>
+struct Added {
+  Line<T> from;
+  Line<T> residual;
+  Line<T> bias;
+  Line<T> sum;
+  bool round;
+
+  HWY_INLINE Added(const Row& row, int64_t stride, const Extras& extras, bool store_sum)
+      : from{static_cast<T*>(row.from), stride},
+        residual(line_of<T>(extras.residual, row)),
+        bias(line_of<T>(extras.bias, row)),
+        sum(store_sum ? line_of<T>(extras.sum, row) : Line<T>{}),
+        round(extras.round_sum) {}
+
+  template <typename Extent>
+  HWY_INLINE Block operator()(int64_t i, Extent extent) const {
+    Block z = load(from, i, extent);
+    if (residual.data == nullptr) return z;
+    z = z + load(residual, i, extent);
+    if (bias.data != nullptr) z = z + load(bias, i, extent);
+    if (sum.data != nullptr) store(z, sum, i, extent);
+    return round ? round_to<T>(z) : z;
+  }
+};
+
+// ---- Scaling ----
+
+template <typename T, typename Value, typename Put>
+HWY_INLINE void scale_row(const Stream& stream, bool dense, float factor, const Value value,
+                          const Weights::OfRow<T> weigh, const Put put) {
+  const bool divide = stream.norm.divide;
+  const bool round = stream.norm.round_before_weight;
+  const Block factors = splat(factor);
+  for_blocks(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    const Block x = value(i, extent);
+    const Block unit = divide ? x / factors : x * factors;
+    put(weigh(round ? round_to<T>(unit) : unit, i, extent), i, extent);
+  });
+}
+
+template <typename T>
+HWY_NOINLINE void scale_plain(const Stream& stream, const Weights& weights, const Tile tile,
+                              const PerRow& factors) {
+  const bool dense = tile.dense() && weights.dense();
+  for (int64_t r = 0; r < std::ssize(tile.rows); ++r) {
+    const Row& row = tile.rows[r];
+    const Line<T> to{static_cast<T*>(row.to), tile.to_stride};
+    scale_row<T>(stream, dense, factors[r], Plain<T>{{static_cast<T*>(row.from), tile.from_stride}},
+                 weights.of<T>(row), [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
+                   store(v, to, i, extent);
+                 });
+  }
+}
+
+bool is_dense(const Extras& extras) {
+  using RK_ISA::is_dense;
+  return is_dense(extras.residual) && is_dense(extras.bias) && is_dense(extras.sum) &&
+         is_dense(extras.widened);
+}
+
+// Adds the residual again if there is one, and writes the extra outputs.
+template <typename T>
+HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras,
+                                    const Weights& weights, const Tile tile,
+                                    const PerRow& factors) {
+  const bool dense = tile.dense() && weights.dense() && is_dense(extras);
+  const DType dtype = is_compute_type(stream.out.dtype) ? stream.out.dtype : kDType<T>;
+  for (int64_t r = 0; r < std::ssize(tile.rows); ++r) {
+    const Row& row = tile.rows[r];
+    const AnyLine to({.data = row.to, .channel = tile.to_stride, .dtype = dtype}, 0);
+    const Line<float> widened = line_of<float>(extras.widened, row);
+    scale_row<T>(stream, dense, factors[r], Added<T>(row, tile.from_stride, extras, true),
+                 weights.of<T>(row),
+                 [to, widened](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
+                   const Block rounded = store<T>(v, to, i, extent);
+                   if (widened.data != nullptr)
+                     store(reorder<T, float>(rounded), widened, i, extent);
+                 });
+  }
+}
+
+template <typename T>
+void finish(const Stream& stream, const Extras& extras, const Weights& weights, const Tile& tile,
+            const Rms& rms) {
+  if (extras.inverse_rms) {
+    for (int64_t r = 0; r < (rms.inverse.shared() ? 1 : std::ssize(tile.rows)); ++r) {
+      *line_of<float>(extras.inverse_rms, tile.rows[r]).data = rms.inverse[r];
+    }
+  }
+  const PerRow& factors = stream.norm.divide ? rms.value : rms.inverse;
+  const bool converts = stream.out.dtype != kDType<T> && is_compute_type(stream.out.dtype);
+  if (extras.residual || extras.widened || converts) {
+    scale_with_extras<T>(stream, extras, weights, tile, factors);
+  } else {
+    scale_plain<T>(stream, weights, tile, factors);
+  }
+}
+
+template <typename T>
+void add_and_normalise(const Stream& stream, const Extras& extras, const Weights& weights,
+                       Tile tile) {
+  // If the stored sum is what gets normalised, the second reading can be of that alone. If not, it
+  // may only be stored then, since it may overwrite one of its own terms.
+  const bool reread = extras.sum && (extras.round_sum || kIsFloat<T>);
+  const int64_t stride = tile.from_stride;
+  const Rms rms = measure_values<T>(
+      stream, tile, stride == 1 && is_dense(extras),
+      [&](const Row& row) RK_INLINE_LAMBDA { return Added<T>(row, stride, extras, reread); });
+  if (!reread) return finish<T>(stream, extras, weights, tile, rms);
+  for (Row& row : tile.rows) row.from = line_of<T>(extras.sum, row).data;
+  tile.from_stride = extras.sum.channel;
+  finish<T>(stream, {.widened = extras.widened, .inverse_rms = extras.inverse_rms}, weights, tile,
+            rms);
+}
+
+}  // namespace
+
+Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : norm_(&stream.norm) {
+  const View& weight = stream.norm.weight;
+  if (!stream.norm || !weight || weight.batch != 0 || weight.token != 0) return;
+  const int64_t heads = weight.head == 0 ? 1 : stream.heads;
+  const int64_t padded = whole_blocks(stream.width);
+  const int64_t uses = (share.tokens.end - share.tokens.begin) * (stream.heads / heads);
+  const bool converts = weight.dtype != stream.in.dtype || weight.channel != 1 ||
+                        stream.norm.unit_offset || stream.width <= kNarrowWidth / heads;
+  if (!converts || uses < 4 || heads * padded > kMostPreparedWeights) return;
+
+  auto* prepared = scratch.take<float>(heads * padded);
+  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t head = 0; head < heads; ++head) {
+      const OfRow<T> weigh{nullptr, {weight, head * weight.head}, stream.norm.unit_offset};
+      for_blocks(stream.width, weight.channel == 1, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+        store(weigh(splat(1), i, extent), prepared + (head * padded) + i);
+      });
+    }
+  });
+  prepared_ = prepared;
+  head_stride_ = heads == 1 ? 0 : padded;
+}
+
+Rms measure(const Stream& stream, const Tile& tile) {
+  const int64_t stride = tile.from_stride;
+  return with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    return measure_values<T>(stream, tile, stride == 1, [stride](const Row& row) RK_INLINE_LAMBDA {
+      return Plain<T>{{static_cast<T*>(row.from), stride}};
+    });
+  });
+}
+
+void normalise(const Stream& stream, const Extras& extras, const Weights& weights, Tile tile) {
+  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    if (extras.residual) return add_and_normalise<T>(stream, extras, weights, tile);
+    finish<T>(stream, extras, weights, tile, measure(stream, tile));
+  });
+}
+
+}  // namespace rk::cpu::RK_ISA
+HWY_AFTER_NAMESPACE();

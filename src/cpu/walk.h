@@ -1,0 +1,106 @@
+// The order in which one thread visits its share of a pass: a few tokens at a time, and for those,
+// each stream in tiles of rows that stay in the first-level cache from one stage to the next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory_resource>
+#include <span>
+
+#include "core/pass.h"
+#include "core/token.h"
+#include "cpu/parallel.h"
+
+namespace rk::cpu {
+
+// One task's working memory. Its size depends on widths, never on the number of tokens, and all but
+// very wide rows fit on the stack.
+class Scratch {
+ public:
+  template <typename T>
+  T* take(int64_t count) {
+    return static_cast<T*>(memory_.allocate(count * sizeof(T), kAlignment));
+  }
+
+ private:
+  static constexpr size_t kAlignment = 64;
+
+  alignas(kAlignment) std::byte stack_[40 << 10];
+  std::pmr::monotonic_buffer_resource memory_{stack_, sizeof(stack_),
+                                              std::pmr::new_delete_resource()};
+};
+
+// One task's part of a pass.
+struct Share {
+  Interval tokens;  // counted through the batch
+  int64_t head_parts = 1;
+  int64_t head_part = 0;
+};
+
+struct Place {
+  int64_t b = 0;
+  int64_t s = 0;
+  Token token;
+  float* table = nullptr;  // room for the token's cosines and sines
+};
+
+// One head of one token.
+struct Row {
+  void* from;  // the row's latest values
+  void* to;    // where the next stage puts them
+  const Place* place;
+  int64_t head;
+
+  int64_t offset_in(const View& view) const { return view.offset(place->b, place->s, head); }
+};
+
+struct Tile {
+  std::span<Row> rows;
+  int64_t from_stride = 1;  // between channels
+  int64_t to_stride = 1;
+
+  bool dense() const { return from_stride == 1 && to_stride == 1; }
+
+  // Makes one stage's results the next one's input.
+  void advance() {
+    for (Row& row : rows) row.from = row.to;
+    from_stride = to_stride;
+  }
+};
+
+// The most rows in a tile, except that one whose norm is across heads is all heads of one token.
+inline constexpr int64_t kTileRows = 16;
+
+int64_t tile_capacity(const Stream& stream);
+
+class Walk {
+ public:
+  // `table_floats` is how much room each token's table needs.
+  Walk(const Pass& pass, const Share& share, int64_t table_floats, Scratch& scratch);
+
+  // Moves on to the next few tokens. Empty at the end.
+  std::span<const Place> next_tokens();
+
+  // Starts on one stream of those tokens.
+  void begin(const Stream& stream);
+  // Its rows go from the stream's `in` to its `out`. They are empty at the end.
+  Tile next_tile();
+
+ private:
+  const Pass& pass_;
+  Share share_;
+  int64_t b_ = 0;
+  int64_t s_ = 0;
+  std::span<Place> room_;
+  std::span<Place> places_;
+  Row* rows_ = nullptr;
+
+  const Stream* stream_ = nullptr;
+  Interval heads_;
+  int64_t capacity_ = 0;
+  bool head_major_ = false;
+  size_t place_ = 0;
+  int64_t head_ = 0;
+};
+
+}  // namespace rk::cpu

@@ -22,7 +22,7 @@ std::span<const Stream> streams_of(const Pass& pass) {
 int64_t input_bytes(const Pass& pass) {
   int64_t channels = 0;
   for (const Stream& stream : streams_of(pass)) channels += int64_t{stream.heads} * stream.width;
-  return pass.batch * pass.tokens * channels * size_of(pass.dtype());
+  return pass.batch * pass.tokens * channels * element_size(pass.streams[0].in);
 }
 
 // Heads are shared out only if there are too few tokens.

@@ -11,11 +11,6 @@ constexpr int64_t kTileBytes = 8 << 10;
 constexpr int64_t kTableFloats = 4 << 10;
 constexpr int64_t kMostPlaces = 32;
 
-int64_t element_size(const View& view) {
-  if (view.dtype == DType::kFloat32) return 4;
-  return view.dtype == DType::kFloat8E4M3FN ? 1 : 2;
-}
-
 bool is_written(const Stream& stream, const Token& token) {
   return token.action != Action::kSkip && (token.cached || !stream.to_cache);
 }

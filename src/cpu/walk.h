@@ -13,6 +13,11 @@
 
 namespace rk::cpu {
 
+inline int64_t element_size(const View& view) {
+  if (view.dtype == DType::kFloat32) return 4;
+  return view.dtype == DType::kFloat8E4M3FN ? 1 : 2;
+}
+
 // One task's working memory. Its size depends on widths, never on the number of tokens, and all but
 // very wide rows fit on the stack.
 class Scratch {

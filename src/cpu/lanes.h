@@ -121,11 +121,21 @@ HWY_INLINE Bits carry_to_bf16(Vec v) {
 #endif
 }
 
+HWY_INLINE Vec widen(hn::Vec<hn::Half<hn::ScalableTag<F16>>> halves) {
+  const Vec v = hn::PromoteTo(kF32, halves);
+#if HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128
+  // Highway's emulation reads infinities and NaNs as large numbers.
+  return hn::IfThenElse(hn::Abs(v) > hn::Set(kF32, 65504), v | from_bits(constant(0x7F800000)), v);
+#else
+  return v;
+#endif
+}
+
 template <typename T>
 HWY_INLINE Vec round_to(Vec v) {
   if constexpr (kIsFloat<T>) return v;
   if constexpr (kIsBF16<T>) return from_bits(carry_to_bf16(v) & constant(0xFFFF0000));
-  return hn::PromoteTo(kF32, hn::DemoteTo(kHalfF16, v));
+  return widen(hn::DemoteTo(kHalfF16, v));
 }
 
 template <typename T>
@@ -181,7 +191,7 @@ HWY_INLINE Block unpack(Bits packed) {
     return {from_bits(hn::ShiftLeft<16>(packed)), from_bits(packed & constant(0xFFFF0000))};
   }
   const auto halves = hn::BitCast(kF16, packed);
-  return {hn::PromoteLowerTo(kF32, halves), hn::PromoteUpperTo(kF32, halves)};
+  return {widen(hn::LowerHalf(kHalfF16, halves)), widen(hn::UpperHalf(kHalfF16, halves))};
 }
 
 template <typename T>
@@ -201,8 +211,7 @@ HWY_INLINE Block load(const T* data) {
   } else if constexpr (kIsBF16<T>) {
     return unpack<T>(hn::BitCast(kU32, hn::LoadU(kU16, reinterpret_cast<const uint16_t*>(data))));
   } else {
-    return {hn::PromoteTo(kF32, hn::LoadU(kHalfF16, data)),
-            hn::PromoteTo(kF32, hn::LoadU(kHalfF16, data + kLanes))};
+    return {widen(hn::LoadU(kHalfF16, data)), widen(hn::LoadU(kHalfF16, data + kLanes))};
   }
 }
 

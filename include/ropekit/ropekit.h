@@ -97,7 +97,8 @@ typedef enum rk_pairing {
   RK_PAIRING_HALF = 0,                /* channels j and j + R/2 */
   RK_PAIRING_INTERLEAVED = 1,         /* channels 2j and 2j + 1 */
   RK_PAIRING_INTERLEAVED_TO_HALF = 2, /* reads neighbours, writes halves */
-  RK_PAIRING_HALF_TO_INTERLEAVED = 3
+  RK_PAIRING_HALF_TO_INTERLEAVED = 3,
+  RK_PAIRING_NONE = 4 /* rk_rope only normalises and copies; it takes no table or positions */
 } rk_pairing;
 
 typedef enum rk_rounding {

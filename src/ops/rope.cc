@@ -70,7 +70,7 @@ void add_operand(const Names& names, const rk_operand& operand, const rk_rope_ar
                  const Tensor& q, Pass& pass) {
   const Tensor x(names.in, operand.in);
   Stream& stream = add_stream(names, x, operand.norm, q, pass);
-  if (&operand != &args.v) {
+  if (&operand != &args.v && pass.rotation.pairs > 0) {
     rotate(names, args.rotation.offset, pass, stream);
   } else if (stream.norm) {
     stream.norm.stage = NormStage::kBeforeRotation;
@@ -116,6 +116,7 @@ void backward(const rk_rope_backward_args& args, rk_workspace* workspace,
   const rk_rope_args& forward = args.forward;
   require(forward.cache == nullptr && !is_given(forward.v),
           "there is no gradient for v or a cache");
+  require(forward.rotation.pairing != RK_PAIRING_NONE, "the gradient needs a rotation");
   const Tensor q(kQ.upstream, args.q.upstream);
   Backward described;
   describe_tokens(forward.rotation, q, described.pass);

@@ -76,7 +76,7 @@ void describe_positions(const rk_positions& given, const Tensor& q, Pass& pass) 
 
 void describe_options(const rk_rotation& given, Pass& pass) {
   const int32_t pairing = given.pairing;
-  require(pairing >= RK_PAIRING_HALF && pairing <= RK_PAIRING_HALF_TO_INTERLEAVED,
+  require(pairing >= RK_PAIRING_HALF && pairing <= RK_PAIRING_NONE,
           "pairing must be an rk_pairing, got ", pairing);
   require(given.rounding == RK_ROUNDING_FP32 || given.rounding == RK_ROUNDING_STEPWISE,
           "rounding must be an rk_rounding, got ", given.rounding);
@@ -144,6 +144,13 @@ std::array<int64_t, 2> describe_side(const CacheSide& side, int32_t layout, cons
 
 void describe_rotation(const rk_rotation& rotation, const Tensor& q, Pass& pass) {
   describe_options(rotation, pass);
+  if (rotation.pairing == RK_PAIRING_NONE) {
+    const rk_positions& positions = rotation.positions;
+    require(!rotation.cos && !rotation.sin && !positions.ids && !positions.starts &&
+                !positions.cu_seqlens && !positions.axis_map,
+            "RK_PAIRING_NONE takes no table or positions");
+    return;
+  }
   const Tensor cos("cos", rotation.cos);
   cos.require_compute_type().require_device_of(q);
   const Tensor sin = Tensor("sin", rotation.sin).require_like(cos);

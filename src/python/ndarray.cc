@@ -32,7 +32,7 @@ DLDataType read_dtype(const char* name, nb::handle array, char kind, int item_si
   const std::string_view type =
       reinterpret_cast<PyTypeObject*>(attribute(dtype, type_key).ptr())->tp_name;
   if (const auto named = dtype_named(type.substr(type.rfind('.') + 1))) return *named;
-  raise(PyExc_TypeError, name, " has dtype ", nb::str(dtype).c_str(), ", which is not supported");
+  raise(PyExc_TypeError, name, " has dtype ", to_text(dtype), ", which is not supported");
 }
 
 nb::object numpy_dtype(DLDataType dtype) {
@@ -80,7 +80,7 @@ class NumPy final : public Framework {
     array.tensor.dtype = read_dtype(name, array.object, view->kind, view->item_size);
     if ((view->flags & ArrayInterface::kNativeOrder) == 0) {
       raise(PyExc_TypeError, name, " must have native byte order, got dtype ",
-            nb::str(array.object.attr("dtype")).c_str());
+            to_text(array.object.attr("dtype")));
     }
     if (array.written && (view->flags & ArrayInterface::kWriteable) == 0) {
       raise(PyExc_ValueError, name, " must be writable, got a read-only array");

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <sstream>
+#include <string>
 
 namespace rk::python {
 
@@ -25,6 +26,8 @@ inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
+
+inline std::string to_text(nb::handle object) { return nb::str(object).c_str(); }
 
 // For a static: the string is never released, as the interpreter may be gone by then.
 inline nb::handle intern(const char* text) {

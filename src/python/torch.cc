@@ -26,7 +26,7 @@ const DLPackExchangeAPI* exchange_api(nb::handle module) {
       nb::getattr(module.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
     raise(PyExc_ImportError, "ropekit needs torch 2.10 or later, got ",
-          nb::str(module.attr("__version__")).c_str());
+          to_text(module.attr("__version__")));
   }
   auto* header = static_cast<DLPackExchangeAPIHeader*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -127,7 +127,7 @@ void Torch::describe(const char* name, Array& array) const {
   }
   if (!lend(array)) {
     const nb::python_error error;
-    const std::string reason = nb::str(error.value()).c_str();
+    const std::string reason = to_text(error.value());
     raise(PyExc_TypeError, name, " must be a strided tensor with memory of its own (",
           reason.substr(0, reason.find('\n')), ")");
   }

@@ -4,6 +4,7 @@ project(ropekit VERSION 0.1.0 LANGUAGES CXX)
 option(RK_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(RK_PYTHON "Build the Python module, and install in the layout of its package" OFF)
 option(RK_TESTS "Build the C++ tests" OFF)
+set(RK_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,8 +18,19 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH "$ORIGIN")
 
+include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/Headers.cmake)
+
+if(RK_PYTHON)
+  set(RK_LIBRARY_DIR ropekit)
+  set(RK_INCLUDE_DIR ropekit/include)
+  set(RK_CONFIG_DIR ropekit/cmake)
+else()
+  set(RK_LIBRARY_DIR "${CMAKE_INSTALL_LIBDIR}")
+  set(RK_INCLUDE_DIR "${CMAKE_INSTALL_INCLUDEDIR}")
+  set(RK_CONFIG_DIR "${CMAKE_INSTALL_LIBDIR}/cmake/ropekit")
+endif()
 
 set(RK_WITH_CUDA 0)
 if(RK_CUDA)
@@ -40,25 +52,32 @@ target_compile_definitions(rk_options INTERFACE RK_WITH_CUDA=${RK_WITH_CUDA})
 target_compile_options(rk_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-strict-aliasing>")
+target_link_options(rk_options INTERFACE
+  "$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>")
+if(RK_SANITIZE)
+  target_compile_options(rk_options INTERFACE
+    -fsanitize=${RK_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  target_link_options(rk_options INTERFACE -fsanitize=${RK_SANITIZE})
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/ops/*.cc)
 add_library(ropekit SHARED ${sources})
 add_library(ropekit::ropekit ALIAS ropekit)
 target_compile_definitions(ropekit PRIVATE RK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ropekit PRIVATE rk_options)
-target_link_options(ropekit PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+if(NOT RK_SANITIZE)  # whose runtime clang leaves to the executable
+  target_link_options(ropekit PRIVATE LINKER:--no-undefined)
+endif()
 target_include_directories(ropekit INTERFACE
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
-  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  "$<INSTALL_INTERFACE:${RK_INCLUDE_DIR}>")
 target_include_directories(ropekit SYSTEM INTERFACE "$<BUILD_INTERFACE:${RK_DLPACK_INCLUDE}>")
 
-# Where the shared libraries are installed.
-if(RK_PYTHON)
-  set(RK_LIBRARY_DIR ropekit)
-else()
-  set(RK_LIBRARY_DIR "${CMAKE_INSTALL_LIBDIR}")
-endif()
 install(TARGETS ropekit EXPORT ropekit LIBRARY DESTINATION "${RK_LIBRARY_DIR}")
+install(DIRECTORY include/ropekit "${RK_DLPACK_INCLUDE}/dlpack" DESTINATION "${RK_INCLUDE_DIR}")
+install(EXPORT ropekit NAMESPACE ropekit:: FILE ropekitConfig.cmake DESTINATION "${RK_CONFIG_DIR}")
+write_basic_package_version_file(ropekitConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES "${PROJECT_BINARY_DIR}/ropekitConfigVersion.cmake" DESTINATION "${RK_CONFIG_DIR}")
 
 add_subdirectory(src/cpu)
 if(RK_WITH_CUDA)
@@ -67,10 +86,6 @@ endif()
 
 if(RK_PYTHON)
   add_subdirectory(src/python)
-else()
-  install(DIRECTORY include/ropekit "${RK_DLPACK_INCLUDE}/dlpack" TYPE INCLUDE)
-  install(EXPORT ropekit NAMESPACE ropekit:: FILE ropekitConfig.cmake
-    DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/ropekit")
 endif()
 
 if(RK_TESTS)

@@ -1,0 +1,36 @@
+include(FetchContent)
+include(GoogleTest)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  SYSTEM FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+
+add_library(random_calls STATIC random_operators.cc random_pass.cc scene.cc)
+target_link_libraries(random_calls PUBLIC ropekit rk_options)
+
+add_executable(api_tests api_test.cc process_test.cc validation_test.cc)
+target_link_libraries(api_tests PRIVATE random_calls GTest::gtest_main)
+gtest_discover_tests(api_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# Compiled in every build so that it cannot rot, and linked where there is libFuzzer.
+add_library(fuzz_target OBJECT fuzz_api.cc)
+target_link_libraries(fuzz_target PUBLIC random_calls)
+if(RK_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz_api)
+  target_link_libraries(fuzz_api PRIVATE fuzz_target)
+  target_link_options(fuzz_api PRIVATE -fsanitize=fuzzer)
+endif()
+
+# Installs the library, then builds and runs the examples as an outside project would.
+set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
+set(flags "$<$<BOOL:${RK_SANITIZE}>:-fsanitize=${RK_SANITIZE}>")
+add_test(NAME Install.Library
+  COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
+add_test(NAME Install.Examples COMMAND "${CMAKE_CTEST_COMMAND}"
+  --build-and-test "${PROJECT_SOURCE_DIR}/examples" "${CMAKE_CURRENT_BINARY_DIR}/examples"
+  --build-generator "${CMAKE_GENERATOR}"
+  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_EXE_LINKER_FLAGS=${flags}"
+  --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure --no-tests=error)
+set_tests_properties(Install.Library PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(Install.Examples PROPERTIES FIXTURES_REQUIRED installed)

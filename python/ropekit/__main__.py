@@ -1,0 +1,5 @@
+import sys
+
+from ropekit._cli import main
+
+sys.exit(main())

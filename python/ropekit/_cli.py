@@ -1,0 +1,98 @@
+"""The `ropekit` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import ropekit as rk
+from ropekit import _demo
+
+ONNX_COMMANDS = {
+    "optimize": "fuse the norms and rotations of an ONNX model",
+    "explain": "list what optimize would fuse in an ONNX model, and what it would leave",
+}
+RELATED = ("numpy", "torch", "transformers", "onnx", "onnxruntime", "onnxruntime-gpu")
+
+
+def _info() -> None:
+    best, *others = rk.cpu_targets()
+    gpu, reason = _demo.find_gpu()
+    installed = {package.name.lower(): package.version for package in metadata.distributions()}
+    lines = {
+        "ropekit": f"{rk.__version__} in {Path(rk.__file__).parent}",
+        "build": "CPU and CUDA" if rk.built_with_cuda() else "CPU only",
+        "CPU": f"{platform.machine()}, {best}" + (f" (also {', '.join(others)})" if others else ""),
+        "GPU": gpu or f"none: {reason}",
+        "Python": platform.python_version(),
+        **{name: installed[name] for name in RELATED if name in installed},
+    }
+    for name, value in lines.items():
+        print(f"{name:<16}{value}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ropekit", description=rk.__doc__)
+    parser.add_argument("--version", action="version", version=rk.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show the build, the instruction set and the GPU")
+    commands.add_parser("demo", help="check and time the fused pass on a Qwen3-shaped layer")
+    bench = commands.add_parser(
+        "bench",
+        help="check and time the fused pass on a layer of your choice",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    shape = _demo.Shape()
+    bench.add_argument(
+        "--tokens", type=_count, nargs="+", default=[1, 32, 256, 2048], help="tokens in a call"
+    )
+    bench.add_argument("--q-heads", type=_count, default=shape.q_heads, help="query heads")
+    bench.add_argument("--kv-heads", type=_count, default=shape.kv_heads, help="key heads")
+    bench.add_argument("--width", type=_count, default=shape.width, help="channels in a head")
+    bench.add_argument("--device", choices=["all", "cpu", "cuda"], default="all", help="where")
+    for name, summary in ONNX_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _run_onnx(argv: Sequence[str]) -> int:
+    try:
+        return int(importlib.import_module("ropekit.onnx._cli").main(list(argv)))
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error}: run `pip install 'ropekit[onnx]'`") from error
+
+
+def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] in ONNX_COMMANDS:
+        return _run_onnx(argv)
+    options = _parser().parse_args(argv)
+    if options.command == "info":
+        _info()
+        return 0
+    if options.command == "demo":
+        right = _demo.run(_demo.Shape(), [1, 256, 2048], "all")
+    else:
+        shape = _demo.Shape(options.q_heads, options.kv_heads, options.width)
+        right = _demo.run(shape, options.tokens, options.device)
+    return 0 if right else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except (MemoryError, OSError, TypeError, ValueError) as error:
+        print(f"ropekit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,73 @@
+# Everything is installed into .venv and built in build/. Needs Python, a C++20 compiler and make.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+
+PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
+STAMP := $(VENV)/stamps
+SOURCES := CMakeLists.txt $(shell find cmake include python src -name __pycache__ -prune -o -type f -print)
+HAS_NVCC := $(shell command -v $(or $(CUDACXX),nvcc))
+HAS_GPU := $(if $(HAS_NVCC),$(shell nvidia-smi -L 2>/dev/null | grep GPU))
+
+# The dependency groups of pyproject.toml, for $(call groups,NAME...).
+groups = $(addprefix $(STAMP)/group-,$(1))
+CMAKE := cmake -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(VENV)/bin/python
+
+.PHONY: demo test bench lint sanitize fuzz clean
+.NOTPARALLEL:
+.SECONDARY:
+
+demo: $(STAMP)/ropekit $(if $(HAS_GPU),$(call groups,gpu))
+	@ropekit demo
+
+test: $(STAMP)/ropekit $(call groups,test)
+	cmake -DRK_TESTS=ON --log-level=NOTICE build/python
+	cmake --build build/python
+	ctest --test-dir build/python --output-on-failure --no-tests=error
+	OMP_NUM_THREADS=1 python -m pytest -n auto --maxprocesses 8
+
+bench: $(STAMP)/ropekit $(call groups,bench)
+	python -m benchmarks
+
+lint: $(STAMP)/ropekit $(call groups,lint test)
+	ruff check .
+	ruff format --check .
+	mypy
+	git ls-files '*.h' '*.hpp' '*.c' '*.cc' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	cmake -DRK_TESTS=ON --log-level=NOTICE build/python
+	run-clang-tidy.py -quiet -p build/python '^$(CURDIR)/(src|tests|examples)/.*\.cc$$'
+
+sanitize: $(call groups,build)
+	$(call sanitized,address,address$(comma)undefined)
+	ctest --test-dir build/address --output-on-failure --no-tests=error
+	$(call sanitized,thread,thread)
+	ctest --test-dir build/thread --output-on-failure --no-tests=error -R Threads
+
+# Needs clang with libFuzzer.
+FUZZ_SECONDS ?= 600
+fuzz: $(call groups,build)
+	CXX=clang++ $(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined)
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && tests/cpp/fuzz_api -max_total_time=$(FUZZ_SECONDS) corpus
+
+clean:
+	rm -rf build $(VENV)
+
+comma := ,
+sanitized = $(CMAKE) -B build/$(1) -DRK_CUDA=OFF -DRK_TESTS=ON -DRK_SANITIZE=$(2) \
+	&& cmake --build build/$(1)
+
+$(STAMP)/venv:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install 'pip>=25.1'
+	@mkdir -p $(STAMP) && touch $@
+
+$(STAMP)/group-%: pyproject.toml $(STAMP)/venv
+	$(PIP) install --group $*
+	@touch $@
+
+$(STAMP)/ropekit: $(SOURCES) $(call groups,build)
+	@echo "Building ropekit $(if $(HAS_NVCC),for the CPU and CUDA,for the CPU only: nvcc was not found). This takes a few minutes the first time."
+	$(PIP) install --no-build-isolation --config-settings build-dir=build/python .
+	@touch $@

@@ -59,7 +59,7 @@ def split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
     return norm.weight, norm.eps, form
 
 
-def _norm(weight: Maybe, eps: float, form: int) -> Norm | None:
+def join_norm(weight: Maybe, eps: float, form: int) -> Norm | None:
     if form == NO_NORM:
         return None
     if form not in _KEYWORDS:
@@ -73,7 +73,7 @@ def _bundle(tensors: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
     q_eps, q_form, k_eps, k_form, axis_map = options[:5]
     if starts is not None or cu_seqlens is not None or axis_map is not None:
         positions = Positions(positions, axis_map=axis_map, starts=starts, cu_seqlens=cu_seqlens)
-    q_norm, k_norm = _norm(q_weight, q_eps, q_form), _norm(k_weight, k_eps, k_form)
+    q_norm, k_norm = join_norm(q_weight, q_eps, q_form), join_norm(k_weight, k_eps, k_form)
     return Table(cos, sin), positions, q_norm, k_norm
 
 
@@ -100,6 +100,6 @@ def rope_append(
     v, v_weight, k_cache, v_cache, slots, k_scale, v_scale, v_eps, v_form, layout = appended
     table, positions, q_norm, k_norm = _bundle(tensors[2:], options)
     cache = Cache(k_cache, v_cache, slots, layout=layout, k_scale=k_scale, v_scale=v_scale)
-    norms = q_norm, k_norm, _norm(v_weight, v_eps, v_form)
+    norms = q_norm, k_norm, join_norm(v_weight, v_eps, v_form)
     arguments = (*tensors[:2], v, table, positions, cache, *norms, *options[5:], inplace, False)
     return _native.rope_append(*arguments)

@@ -1,0 +1,61 @@
+"""Turns a model's own cos and sin into a table, once for all the layers that share them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ropekit._table import Table
+
+
+class Columns(NamedTuple):
+    """Where a model's cos and sin hold the table."""
+
+    used: slice
+    # Most models store each column twice and read both. ropekit reads one, so they must be equal.
+    twin: slice | None
+    head_axis: int | None  # an axis of size 1 to drop
+
+    def take(self, cos: Tensor, sin: Tensor | None) -> Table:
+        if sin is None:
+            cos, sin = cos.resolve_conj().real, cos.resolve_conj().imag
+        if self.head_axis is not None:
+            cos, sin = cos.squeeze(self.head_axis), sin.squeeze(self.head_axis)
+        return Table(cos[..., self.used], sin[..., self.used])
+
+    def twins_equal(self, cos: Tensor, sin: Tensor | None) -> bool:
+        if self.twin is None or sin is None:
+            return True
+        both = torch.stack((cos, sin))
+        first, second = both[..., self.used], both[..., self.twin]
+        if cos.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be read back
+            torch._assert_async((first == second).all(), "ropekit: cos or sin has unequal halves")
+            return True
+        return torch.equal(first, second)
+
+
+# By id(cos), for as long as cos lives. A table is a view, so it follows changes made in place.
+_known: dict[int, tuple[Any, ...]] = {}
+
+
+def table_for(columns: Columns, cos: Tensor, sin: Tensor | None) -> Table | None:
+    """None if the two copies of a column differ, in which case this is not a rotation."""
+    other = cos if sin is None else sin
+    key = id(cos)
+    versions = (
+        None if cos.is_inference() or other.is_inference() else (cos._version, other._version)
+    )
+    entry = _known.get(key)
+    if entry is not None and entry[1]() is other and entry[2] == columns and entry[3] == versions:
+        known: Table | None = entry[4]
+        return known
+    table = None
+    if cos.shape == other.shape and columns.twins_equal(cos, sin):
+        # A view of cos itself would keep it alive.
+        table = columns.take(cos.detach(), None if sin is None else sin.detach())
+    forget = weakref.ref(cos, lambda _, known=_known: known.pop(key, None))  # type: ignore[misc]
+    _known[key] = forget, weakref.ref(other), columns, versions, table
+    return table

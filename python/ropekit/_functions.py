@@ -14,6 +14,9 @@ from ropekit import _native
 from ropekit._arguments import Array, BadPosition, Cache, Norm, Pairing, Positions, Rounding
 from ropekit._table import Table
 
+if "torch" in sys.modules:
+    import ropekit._torch  # noqa: F401  (registers torch.ops.ropekit)
+
 
 def _call(name: str, *arguments: Any) -> Any:
     torch = sys.modules.get("torch")

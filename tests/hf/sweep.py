@@ -1,0 +1,92 @@
+"""Patches every family of the installed transformers that can be built small, and checks it.
+
+    python -m tests.hf.sweep [--jobs N] [MODEL_TYPE ...]
+
+A family is a directory of transformers.models. Exits with 1 if any gives a wrong result.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import signal
+import sys
+import warnings
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+from tests.hf import families
+
+SECONDS = 120
+STATES = ("wrong", "partly fused", "fully fused", "left alone", "not built")
+
+
+def _time_out(*_):
+    raise SystemExit(f"it took over {SECONDS} s")
+
+
+def examine(model_type):
+    """The state, whether a rotation was replaced, and a remark."""
+    signal.signal(signal.SIGALRM, _time_out)
+    signal.alarm(SECONDS)
+    try:
+        model, parts = families.build(model_type)
+        families.results(model, parts)
+    except (Exception, SystemExit) as error:
+        return "not built", False, f"{type(error).__name__}: {error}"
+    finally:
+        signal.alarm(0)
+    try:
+        report, counts = families.compare(model, parts)
+    except Exception as error:
+        return "wrong", False, f"{type(error).__name__}: {error}"
+    # A LayerNorm is not ropekit's to replace, so it does not make a model partly fused.
+    left = {e.detail for e in report.left if e.kind == "rotation" or "RMS" in e.detail.split(":")[0]}
+    left = sorted(left) + report.fallbacks
+    if counts["rotation"] and not counts["rotation with norm"]:
+        rotating = {entry.module for entry in report.replaced if entry.kind == "rotation"}
+        for entry in report.replaced:
+            parent, _, name = entry.module.rpartition(".")
+            if parent in rotating and name in ("q_norm", "query_layernorm", "q_layernorm", "qk_norm"):
+                left = [*left, "its q and k norms are calls of their own"]
+                break
+    state = "left alone" if not counts else "partly fused" if left else "fully fused"
+    return state, counts["rotation"] > 0, f"{dict(counts)} {'; '.join(left)}"
+
+
+def _job(model_type):
+    return model_type, *examine(model_type)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    model_types = arguments.model_types or sorted({
+        *modeling_auto.MODEL_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    })  # fmt: skip
+    families.build("llama")  # so that every worker inherits the imports
+    states, rotated = collections.defaultdict(list), set()
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=8) as pool:
+        for model_type, state, rotation, remark in pool.imap_unordered(_job, model_types):
+            print(f"{model_type:32} {state:13} {' '.join(remark.split())[:260]}", flush=True)
+            family = model_type_to_module_name(model_type)
+            states[family].append(state)
+            rotated |= {family} if rotation else set()
+    totals = collections.Counter(min(each, key=STATES.index) for each in states.values())
+    print(f"\ntransformers {transformers.__version__}, {len(states)} families:")
+    print(", ".join(f"{totals[state]} {state}" for state in STATES))
+    print(f"{len(rotated)} ran with their rotation replaced")
+    return int(totals["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,194 @@
+"""Code that only looks like a norm or a rotation must keep its own results."""
+
+import copy
+import importlib.util
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ropekit as rk
+from tests.hf import families
+
+SOURCE = """
+import torch
+from torch import nn
+
+class Norm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.randn(width)), 1e-5
+
+    def forward(self, x):
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        return self.weight * (wide * scale).to(x.dtype)
+
+def turn(x):
+    return torch.cat((-x[..., 8:], x[..., :8]), -1)
+
+def spin(q, k, cos, sin):
+    cos, sin = cos[:, None], sin[:, None]
+    return q * cos + turn(q) * sin, k * cos + turn(k) * sin
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last, self.enabled = Norm(16), Norm(16), Norm(16), True
+
+    def forward(self, x, cos, sin):
+        source = x * 2
+        q = self.first(source).transpose(1, 2)
+        k = self.second(x.transpose(1, 2))
+        # between
+        if self.enabled:
+            q, k = spin(q, k, cos, sin)
+        total = q + k
+        kept = total
+        total = self.last(total)
+        return total * kept
+"""
+
+
+def load(tmp_path, old="", new=""):
+    assert old in SOURCE
+    path = tmp_path / "block.py"
+    path.write_text(SOURCE.replace(old, new) if old else SOURCE)
+    spec = importlib.util.spec_from_file_location("block", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    torch.manual_seed(0)
+    return module
+
+
+def make_inputs(device):
+    angles = torch.randn(2, 5, 8, device=device).repeat(1, 1, 2)
+    return torch.randn(2, 5, 3, 16, device=device, requires_grad=True), angles.cos(), angles.sin()
+
+
+def check(block, inputs):
+    """Patches a copy, asserts that it behaves as the original, and counts ropekit's calls."""
+    stock = block.to(inputs[0].device)
+    patched = copy.deepcopy(stock)
+    report = rk.hf.patch(patched)
+    patched(*inputs)
+
+    def results(model):
+        output = model(*inputs)
+        wanted = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
+        return output, torch.autograd.grad(output.sin().sum(), wanted, allow_unused=True)
+
+    with families.counting() as counts:
+        assert_close(results(patched), results(stock), rtol=1e-3, atol=1e-3)
+    return report, +counts
+
+
+def test_unknown_names_are_recognised_by_behaviour(tmp_path, device):
+    report, counts = check(load(tmp_path).Block(), make_inputs(device))
+    assert counts == {"rotation": 1, "rotation with norm": 1, "norm with add": 1}
+    assert not report.left
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("wide = x.float()", "wide = x.float() - x.float().mean(-1, keepdim=True)"),
+        ("wide = x.float()", "wide = x.float().clamp(-500, 500)"),
+        ("(wide * scale)", "(wide * scale.detach())"),
+        ("+ self.eps)", "+ 2 * self.eps)"),
+        ("keepdim=True) + self.eps)", "keepdim=True).clamp(min=self.eps))"),
+        (".mean(-1,", ".sum(-1,"),
+        ("(wide * scale).to(x.dtype)", "(x * scale.to(x.dtype))"),
+        ("(wide * scale)", "(wide * scale * (2 if self.training else 1))"),
+    ],
+)
+def test_a_near_norm_is_left(tmp_path, device, old, new):
+    report, counts = check(load(tmp_path, old, new).Block(), make_inputs(device))
+    assert counts == {"rotation": 1}
+    assert [entry.module for entry in report.left] == ["first", "second", "last"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("-x[..., 8:], x", "x[..., 8:], x"),
+        ("k * cos + turn(k) * sin", "k * cos - turn(k) * sin"),
+        ("k * cos + turn(k) * sin", "k"),
+        ("q * cos + turn(q) * sin", "1.01 * (q * cos + turn(q) * sin)"),
+        ("turn(q) * sin", "turn(q).detach() * sin"),
+    ],
+)
+def test_a_near_rotation_is_left(tmp_path, device, old, new):
+    report, counts = check(load(tmp_path, old, new).Block(), make_inputs(device))
+    assert counts == {"norm": 2, "norm with add": 1}
+    assert report.left == [("", "rotation", "spin: it matches none of ropekit's rotations")]
+
+
+@pytest.mark.parametrize(
+    ("line", "fused"),
+    [
+        ("source.zero_()", False),
+        ("source[0] = 1", False),
+        ("q = q * 3", False),
+        ("k = k + q", False),
+        ("q = self.second(q)", True),
+        ("k = k * q.shape[1]", False),
+        ("self.enabled = False", False),
+        ("k = k.transpose(1, 2).reshape(2, 3, 5, 16)", True),
+    ],
+)
+def test_what_comes_between_norm_and_rotation_sees_the_same_values(tmp_path, device, line, fused):
+    block = load(tmp_path, "# between", line).Block()
+    inputs = make_inputs(device)
+    if "source" in line:  # the original has no gradient through this
+        block.requires_grad_(False).last.requires_grad_()
+        inputs[0].requires_grad_(False)
+    assert bool(check(block, inputs)[1]["rotation with norm"]) == fused
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda cos: cos * torch.arange(16, device=cos.device), "different angles"),
+        (lambda cos: cos.requires_grad_(), "needs a gradient"),
+        (lambda cos: cos[:, :1], "one table row for each token"),
+    ],
+)
+def test_a_table_that_ropekit_cannot_take_runs_the_original(tmp_path, device, change, reason):
+    x, cos, sin = make_inputs(device)
+    report, counts = check(load(tmp_path).Block(), (x, change(cos), change(sin)))
+    assert not counts["rotation"]
+    assert reason in report.fallbacks[0]
+
+
+def test_a_table_changed_in_place_is_checked_again(tmp_path, device):
+    stock, inputs = load(tmp_path).Block().to(device), make_inputs(device)
+    patched = copy.deepcopy(stock)
+    rk.hf.patch(patched)
+    for _ in range(2):
+        assert_close(patched(*inputs), stock(*inputs), rtol=1e-3, atol=1e-3)
+        inputs[2][..., 9] += 1
+
+
+def test_a_function_replaced_later_is_the_one_that_runs(tmp_path, device):
+    module, inputs = load(tmp_path), make_inputs(device)
+    stock = module.Block().to(device)
+    patched = copy.deepcopy(stock)
+    rk.hf.patch(patched)
+    module.spin = lambda a, b, c, d: (a, -2 * b)
+    assert_close(patched(*inputs), stock(*inputs), rtol=1e-3, atol=1e-3)
+
+
+def test_source_that_changed_on_disk_is_not_used(tmp_path, device):
+    block = load(tmp_path).Block()
+    (tmp_path / "block.py").write_text(SOURCE.replace("x * 2", "x * 3"))
+    report, counts = check(block, make_inputs(device))
+    assert counts == {"norm": 3}
+    assert "has changed since it was imported" in report.left[0].detail
+
+
+def test_another_librarys_forward_is_kept(tmp_path, device):
+    block = load(tmp_path).Block()
+    block.first.forward = torch.tanh
+    report, _ = check(block, make_inputs(device))
+    assert report.left == [("first", "norm", "Norm: something else has replaced its forward")]

@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import ropekit as rk
-from ropekit.hf import _norm, _rotation
+from ropekit.hf import _norm, _pending, _rotation
 
 VOCABULARY = 300
 TOKENS = 12
@@ -215,7 +215,7 @@ def counting():
     def count_rotation(plan, q, k, table):
         result = rotate(plan, q, k, table)
         counts["rotation"] += 1
-        counts["rotation with norm"] += getattr(q, "norm", None) is not None
+        counts["rotation with norm"] += isinstance(q, _pending.Pending) and bool(q.norm)
         return result
 
     def count_norm(step, x, residual=None):

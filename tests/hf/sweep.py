@@ -43,13 +43,20 @@ def examine(model_type):
     except Exception as error:
         return "wrong", False, f"{type(error).__name__}: {error}"
     # A LayerNorm is not ropekit's to replace, so it does not make a model partly fused.
-    left = {e.detail for e in report.left if e.kind == "rotation" or "RMS" in e.detail.split(":")[0]}
+    left = {
+        e.detail for e in report.left if e.kind == "rotation" or "RMS" in e.detail.split(":")[0]
+    }
     left = sorted(left) + report.fallbacks
     if counts["rotation"] and not counts["rotation with norm"]:
         rotating = {entry.module for entry in report.replaced if entry.kind == "rotation"}
         for entry in report.replaced:
             parent, _, name = entry.module.rpartition(".")
-            if parent in rotating and name in ("q_norm", "query_layernorm", "q_layernorm", "qk_norm"):
+            if parent in rotating and name in (
+                "q_norm",
+                "query_layernorm",
+                "q_layernorm",
+                "qk_norm",
+            ):
                 left = [*left, "its q and k norms are calls of their own"]
                 break
     state = "left alone" if not counts else "partly fused" if left else "fully fused"

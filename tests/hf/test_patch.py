@@ -186,7 +186,9 @@ def test_peft_adapters(stock, ids, patch_first):
         rk.hf.patch(model)
     assert calls(model, ids)["rotation with norm"] == 2
     assert_close(gradients(model, ids), gradients(stock, ids), **CLOSE)
-    assert_close(model.merge_and_unload()(ids).logits, stock.merge_and_unload()(ids).logits, **CLOSE)
+    assert_close(
+        model.merge_and_unload()(ids).logits, stock.merge_and_unload()(ids).logits, **CLOSE
+    )
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -238,7 +240,10 @@ def test_torch_compile(model, stock, ids, fullgraph):
 
 def test_export_gives_the_stock_graph(model, stock, ids):
     ours, theirs = (
-        [node.target for node in torch.export.export(each, (ids,), {"use_cache": False}).graph.nodes]
+        [
+            node.target
+            for node in torch.export.export(each, (ids,), {"use_cache": False}).graph.nodes
+        ]
         for each in (model, stock)
     )
     assert list(map(str, ours)) == list(map(str, theirs))

@@ -34,7 +34,9 @@ def compare(mesh, function, inputs, placements, gathers=False):
     expected = function(*inputs)
     upstream = [torch.randn_like(y) for y in expected]
     wanted = torch.autograd.grad(expected, inputs, upstream)
-    sharded = [x if p is None else shard(x, mesh, p) for x, p in zip(inputs, placements, strict=True)]
+    sharded = [
+        x if p is None else shard(x, mesh, p) for x, p in zip(inputs, placements, strict=True)
+    ]
     with CommDebugMode() as forward:
         actual = function(*sharded)
     assert (forward.get_total_counts() > 0) == gathers
@@ -55,7 +57,6 @@ def check_rope(mesh):
     ways = [
         (table, ids),
         (table, ids[0]),
-        (table, shard(ids, mesh, Replicate())),
         (rk.Table(table.cos[ids], table.sin[ids]), None),
         (table, rk.Positions(starts=ids[:, 0] % 50)),
         (table, rk.Positions(torch.stack([ids, ids // 2]), axis_map=[0, 1, 1, 0])),
@@ -88,7 +89,7 @@ def check_rope(mesh):
     compare(mesh, lambda q: rk.rope(q, None, table, packed)[:1], inputs, [Shard(0)])
 
     target = shard(q.detach(), mesh, Shard(1))
-    rk.rope(target, None, table, ids, inplace=True)
+    rk.rope(target, None, table, shard(ids, mesh, Shard(1)), inplace=True)
     assert_close(target.full_tensor(), rk.rope(q, None, table, ids)[0], **EXACT)
 
 
@@ -100,7 +101,9 @@ def check_rms_norm(mesh):
     for axis in range(3):
         compare(mesh, norm, inputs, (Shard(axis), Shard(axis), Replicate()), gathers=axis == 2)
     compiled = torch.compile(norm, fullgraph=True, backend="aot_eager")
-    sharded = [shard(x, mesh, p) for x, p in zip(inputs, (Shard(1), Shard(1), Replicate()), strict=True)]
+    sharded = [
+        shard(x, mesh, p) for x, p in zip(inputs, (Shard(1), Shard(1), Replicate()), strict=True)
+    ]
     assert_close(whole(compiled(*sharded)), list(norm(*inputs)), **EXACT)
 
 

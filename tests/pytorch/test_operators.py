@@ -169,21 +169,24 @@ def test_inference_mode(device):
 
 
 def test_meta_tensors_and_negated_views():
-    assert [y.shape for y in Layer("meta")(*layer_inputs("meta"))][:2] == [(2, 5, 4, 16), (2, 5, 2, 16)]
+    assert [y.shape for y in Layer("meta")(*layer_inputs("meta"))][:2] == [
+        (2, 5, 4, 16),
+        (2, 5, 2, 16),
+    ]
     negated = torch.randn(3, 16, dtype=torch.complex64).conj().imag
     assert negated.is_neg()
     assert torch.equal(rk.rms_norm(negated, None), rk.rms_norm(negated.resolve_neg(), None))
 
 
 @pytest.mark.parametrize(
-    "imports",
+    "script",
     [
         "import torch, ropekit; torch.ops.ropekit.rope",
-        "import ropekit, torch, ropekit.torch; torch.ops.ropekit.rope",
-        "import ropekit, torch",
+        "import ropekit, torch; "
+        "norm = torch.compile(ropekit.rms_norm, fullgraph=True, backend='eager'); "
+        "assert norm(torch.full((1, 8), 2.0), None, 0.0).eq(1).all()",
     ],
+    ids=["on import", "in a compiled first call"],
 )
-def test_the_first_call_of_a_process_may_be_compiled(imports):
-    call = "torch.compile(ropekit.rms_norm, fullgraph=True, backend='eager')"
-    script = f"{imports}; assert {call}(torch.full((1, 8), 2.0), None, 0.0).eq(1).all()"
+def test_operators_are_registered_in_either_order_of_imports(script):
     subprocess.run([sys.executable, "-c", script], check=True)

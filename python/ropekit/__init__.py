@@ -12,7 +12,7 @@ from ropekit._native import (
     set_cpu_target,
     set_num_threads,
 )
-from ropekit._table import Table
+from ropekit._table import Table, axis_map, grid_ids
 
 __all__ = [
     "Cache",
@@ -20,9 +20,11 @@ __all__ = [
     "Positions",
     "Table",
     "__version__",
+    "axis_map",
     "built_with_cuda",
     "check",
     "cpu_targets",
+    "grid_ids",
     "rms_norm",
     "rope",
     "rope_append",

@@ -1,11 +1,13 @@
 """The compiled module. With `guard`, a call returns NotImplemented if it needs torch's dispatcher."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ropekit._arguments import Array, Cache, Norm, Positions
 from ropekit._table import Table
 
 __version__: str
+MAX_TABLE_ROWS: int
 
 def built_with_cuda() -> bool: ...
 def cpu_targets() -> list[str]: ...
@@ -92,3 +94,26 @@ def rms_norm_backward(
     /,
 ) -> tuple[Array, Array | None]:
     """Returns the gradients of x (with a residual: of the sum, which x then is) and the weight."""
+
+def run_op(
+    name: str, inputs: tuple[Any, ...], attributes: tuple[Any, ...], outputs: int, guard: bool, /
+) -> Any:
+    """Inputs and attributes are in the schema's order. `outputs` is a mask of those wanted."""
+
+def query_op(
+    name: str,
+    inputs: list[Any],
+    attributes: tuple[Any, ...],
+    outputs: int,
+    cuda: bool,
+    must_hold: bool,
+    /,
+) -> tuple[bool, str, bool, str, list[Any]]:
+    """With `must_hold`, raises what the call would in place of answering no."""
+
+def op_schemas() -> list[dict[str, Any]]: ...
+def frequencies(scaling: str, fields: dict[str, Any], /) -> tuple[list[float], float, int]: ...
+def fill_table(
+    frequencies: list[float], attention_factor: float, cos: Array, sin: Array, /
+) -> None: ...
+def axis_map(sections: Sequence[int], interleaved: bool, /) -> list[int]: ...

@@ -41,6 +41,8 @@ NB_MODULE(_native, module) {
              "Sets the threads for NumPy arrays; 0 is one per core. Torch tensors use torch's.");
   module.def("check", check);
   bind_pass(module);
+  bind_ops(module);
+  bind_table(module);
 }
 
 }  // namespace rk::python

@@ -1,0 +1,95 @@
+// Which channels an item holds. cuda/plan.h explains the terms.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace rk::cuda {
+
+struct Span {
+  int first = 0;
+  int count = 0;
+};
+
+using Spans = Two<Span>;
+
+struct Item {
+  Spans in;
+  Spans out;
+  Spans pairs;  // table columns, half a chunk each; none in a plain item
+  bool rotated = false;
+};
+
+RK_DEVICE Span clipped(int first, int size, int end) {
+  return {first, max(0, min(size, end - first))};
+}
+
+// The item of the pairs that start at `low` and at `high`. Unless the rotation both reads and writes
+// neighbours, `high` continues `low`.
+template <typename T, bool kAligned>
+RK_DEVICE Item item_of_pairs(const Rotation& rotation, int offset, int low, int high) {
+  constexpr int kHalf = kChunk<T> / 2;
+  const Spans pairs = kAligned ? Spans{Span{low, kHalf}, Span{high, kHalf}}
+                               : Spans{clipped(low, kHalf, rotation.pairs),
+                                       clipped(high, kHalf, rotation.pairs)};
+  const auto channels = [&](bool interleaved) -> Spans {
+    const int both = pairs[0].count + pairs[1].count;
+    return {Span{offset + (interleaved ? 2 * low : low), interleaved ? 2 * pairs[0].count : both},
+            Span{offset + (interleaved ? 2 * high : rotation.pairs + low),
+                 interleaved ? 2 * pairs[1].count : both}};
+  };
+  return {channels(rotation.read_interleaved), channels(rotation.write_interleaved), pairs, true};
+}
+
+// Neighbouring items hold neighbouring chunks, so that a warp's accesses coalesce.
+template <typename T, bool kAligned>
+RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Layout& layout,
+                       int index) {
+  constexpr int kSize = kChunk<T>;
+  constexpr int kHalf = kSize / 2;
+  if (index < layout.rotated_items) {
+    const bool apart = rotation.read_interleaved && rotation.write_interleaved;
+    const int low = index * (apart ? kHalf : kSize);
+    const int high = low + (apart ? layout.rotated_items * kHalf : kHalf);
+    return item_of_pairs<T, kAligned>(rotation, stream.offset, low, high);
+  }
+  const auto plain = [&](int chunk) {
+    const bool leading = chunk < layout.leading_chunks;
+    const int first =
+        leading ? chunk * kSize : layout.tail + ((chunk - layout.leading_chunks) * kSize);
+    return clipped(first, kSize, leading ? stream.offset : stream.width);
+  };
+  const int chunk = index - layout.rotated_items;
+  const Spans spans = {plain(chunk), plain(chunk + layout.plain_items)};
+  return {spans, spans};
+}
+
+// The stream that this block works on.
+RK_DEVICE int stream_of_block(const Plan& plan) {
+  return int{blockIdx.x >= plan.layouts[1].first_block} +
+         int{blockIdx.x >= plan.layouts[2].first_block};
+}
+
+// A task's token and heads. An idle thread gets token 0 and no heads.
+struct Task {
+  int token = 0;  // counted on across the batch
+  int b = 0;
+  int s = 0;
+  int head = 0;
+  int heads = 0;
+
+  RK_DEVICE Task(const Plan& plan, const Stream& stream, const Layout& layout, uint32_t first_token,
+                 uint32_t index, bool active) {
+    const auto [step, group] = layout.groups.divide(index);
+    active = active && step < plan.slab && first_token + step < plan.total;
+    token = active ? first_token + step : 0;
+    const auto [batch_row, within] = plan.tokens.divide(token);
+    b = batch_row;
+    s = within;
+    head = group * layout.run;
+    heads = active ? min(layout.run, stream.heads - head) : 0;
+  }
+
+  RK_DEVICE int64_t offset(const View& view) const { return view.offset(b, s, head); }
+};
+
+}  // namespace rk::cuda

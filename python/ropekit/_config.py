@@ -18,7 +18,8 @@ _HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd")
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len")
 _THETA = ("rope_theta", "rotary_emb_base", "rotary_embedding_base")
-_FRACTION = ("partial_rotary_factor", "rotary_pct", "rope_pct")
+_FRACTION = ("partial_rotary_factor", "rope_pct", "rotary_pct")
+_HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
 # Where 0 means "absent" to transformers too.
 _MAY_BE_ZERO = ("alpha", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 _POSITIVE = (
@@ -105,18 +106,25 @@ def _text_model(config: Config) -> Config:
     return config
 
 
+def _is_by_layer(rope: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, Mapping) for value in rope.values())
+
+
 def _rope_parameters(config: Config, layer_type: str | None) -> Config:
-    rope = _section(config, "rope_scaling") or _section(config, "rope_parameters")
-    by_layer = _families.parameters_by_layer(config, _without_nulls(rope))
-    if any(isinstance(value, Mapping) for value in rope.values()):
+    base = _section(config, "rope_parameters")
+    rope = _section(config, "rope_scaling") or base
+    if _is_by_layer(rope):
         by_layer = {k: v for k, v in rope.items() if v is None or isinstance(v, Mapping)}
+    elif _is_by_layer(base):
+        raise ValueError("rope_parameters differ by layer type: move rope_scaling into them")
+    else:
+        by_layer = _families.parameters_by_layer(config, _without_nulls(rope))
     if not by_layer:
         known = config.get("layer_types")
         if layer_type is not None and isinstance(known, list) and layer_type not in known:
             choices = ", ".join(sorted(set(map(str, known))))
             raise ValueError(f"layer_type must be one of {choices}, got {layer_type!r}")
         # Both may be present: a user adds rope_scaling to a file that has rope_parameters.
-        base = _section(config, "rope_parameters")
         kept = {key: base[key] for key in _THETA + _FRACTION if base.get(key) is not None}
         return kept | _without_nulls(rope)
     if layer_type is None and len(by_layer) == 1:
@@ -148,20 +156,29 @@ def _layer_overrides(config: Config, layer_type: str | None) -> Config:
 
 
 def _widths(config: Config, rope: Config) -> Config:
-    if rotated := _find(config, ("qk_rope_head_dim", "rotary_dim"), whole=True):
+    if latent := _find(config, ("qk_rope_head_dim",), whole=True):
+        return {"head_dim": latent}
+    fraction = _find(rope, _FRACTION) or _find(config, _FRACTION)
+    head_dim = _find(config, _HEAD_DIM, whole=True)
+    if not fraction and (rotated := _find(config, ("rotary_dim",), whole=True)):
+        if "rope_parameters" in config and head_dim not in (None, rotated):
+            raise ValueError(
+                f"rotary_dim is {rotated}, but rope_parameters rotate all {head_dim} channels: give"
+                " them a partial_rotary_factor"
+            )
         return {"head_dim": rotated}
-    head_dim = _find(config, ("head_dim",), whole=True)
     if head_dim is None:
         hidden, heads = _find(config, _HIDDEN_SIZE, True), _find(config, _HEADS, True)
         if hidden is None or heads is None:
             raise ValueError("the config needs head_dim, or hidden_size and num_attention_heads")
         head_dim = hidden // heads
-    fraction = _find(rope, _FRACTION) or _find(config, _FRACTION) or 1.0
-    return {"head_dim": head_dim, "partial_rotary_factor": fraction}
+    return {"head_dim": head_dim, "partial_rotary_factor": fraction or 1.0}
 
 
 def _scaling(rope: Config) -> str:
     name = rope.get("rope_type", rope.get("type"))
+    if name == "axial":
+        raise ValueError("axial is the rope_type of a grid: use Table.from_grid for its table")
     if name is None and "factor" in rope:
         raise ValueError("the rope parameters have a factor but no rope_type")
     # Phi-3 was first published with these names for LongRoPE.

@@ -14,7 +14,7 @@ HAS_GPU := $(if $(HAS_NVCC),$(shell nvidia-smi -L 2>/dev/null | grep GPU))
 groups = $(addprefix $(STAMP)/group-,$(1))
 CMAKE := cmake -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(VENV)/bin/python
 
-.PHONY: demo test bench lint sanitize fuzz clean
+.PHONY: demo test bench lint sanitize sanitize-cuda fuzz clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -43,6 +43,11 @@ sanitize: $(call groups,build)
 	ctest --test-dir build/address --output-on-failure --no-tests=error
 	$(call sanitized,thread,thread)
 	ctest --test-dir build/thread --output-on-failure --no-tests=error -R Threads
+
+# Needs a GPU.
+sanitize-cuda: $(STAMP)/ropekit $(call groups,test)
+	compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.sanitize
+	compute-sanitizer --tool racecheck --error-exitcode 1 python -m tests.sanitize
 
 # Needs clang with libFuzzer.
 FUZZ_SECONDS ?= 600

@@ -52,8 +52,15 @@ def cpu_target(request):
 
 
 @pytest.fixture(autouse=True)
-def _no_pending_device_error(request):
-    """Blames a bad position on the test that caused it, and not on the next one."""
+def _isolated_gpu_faults(request):
+    """Blames a fault on the test that caused it, and not on all that follow."""
+    on_gpu = request.node.get_closest_marker("cuda")
+    if on_gpu and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            # A stray access ends the CUDA context for good. xdist starts a new worker.
+            os._exit(1)
     yield
-    if request.node.get_closest_marker("cuda"):
+    if on_gpu:
         rk.check()

@@ -91,7 +91,8 @@ def _weighted(values: Values, norm: Norm) -> Values:
     weight = widen(norm.weight).reshape(-1, values.shape[-1])
     if len(weight) == 1:
         weight = weight[0]
-    return values * (1 + weight if norm.unit_offset else weight)
+    result: Values = values * (1 + weight if norm.unit_offset else weight)
+    return result
 
 
 @np.errstate(all="ignore")
@@ -315,7 +316,7 @@ def norm_backward(
 def _stream_backward(
     upstream: Any, x: Any, norm: Norm | None, forward: dict[str, Any]
 ) -> tuple[Values, Values | None]:
-    reverse = forward | {
+    reverse: dict[str, Any] = forward | {
         "pairing": REVERSED_PAIRING[forward.get("pairing", "half")],
         "inverse": not forward.get("inverse", False),
     }

@@ -1,0 +1,104 @@
+"""Named cases that change one thing at a time, so that a failing name says what is broken."""
+
+from tests.cases import Form, Pass, Rows
+from tests.memory import ALIGNED_LAYOUTS, UNALIGNED_LAYOUTS
+from tests.strategies import CACHES, DTYPES, HEAD_WIDTHS, PAIRINGS, ROW_WIDTHS, VALUES
+
+LAYOUTS = ALIGNED_LAYOUTS[1:] + UNALIGNED_LAYOUTS
+
+ROW_FORMS = {
+    "no weight": Form(weight=None),
+    "fp32 weight": Form(dtype="float32"),
+    "fp16 weight": Form(dtype="float16"),
+    "unaligned weight": Form(layout="unaligned"),
+    "divide": Form(divide=True),
+    "round before weight": Form(round_before_weight=True),
+    "unit offset": Form(unit_offset=True),
+}
+HEAD_FORMS = ROW_FORMS | {
+    "weight per head": Form(weight="per_head"),
+    "across heads": Form(weight="flat", across_heads=True),
+    "after rotation": Form(after_rotation=True),
+    "across heads after rotation": Form(across_heads=True, after_rotation=True),
+}
+
+FUSED = Pass(tokens=5, heads=9, kv_heads=3, layout="packed", q_norm=Form(), k_norm=Form())
+
+PASS_CHANGES = {
+    "plain": {},
+    "no norm": {"q_norm": None, "k_norm": None},
+    "norm on q alone": {"k_norm": None},
+    "batch": {"batch": 3},
+    "stepwise": {"rounding": "stepwise", "table_dtype": "bfloat16"},
+    "stepwise with an fp32 table": {"rounding": "stepwise"},
+    "fp16 table": {"table_dtype": "float16"},
+    "unaligned table": {"table_layout": "unaligned"},
+    "inverse": {"inverse": True},
+    "int32": {"index_dtype": "int32"},
+    "leading half": {"rotated": 64},
+    "leading quarter": {"width": 256, "rotated": 64},
+    "trailing": {"width": 192, "rotated": 64, "offset": -64},
+    "middle": {"rotated": 32, "offset": 16},
+    "odd offset": {"rotated": 20, "offset": 3},
+    "partial without norm": {"rotated": 64, "q_norm": None, "k_norm": None},
+    "kept positions": {"faults": "keep"},
+    "bad positions": {"faults": "error"},
+    **{f"width {width}": {"width": width} for width in (2, 7, 100, *HEAD_WIDTHS, 2048)},
+    **{dtype: {"dtype": dtype} for dtype in DTYPES[1:]},
+    **{f"{values} values": {"values": values} for values in VALUES[1:]},
+    **{pairing: {"pairing": pairing} for pairing in PAIRINGS[1:]},
+    **{f"{layout} layout": {"layout": layout} for layout in ("dense", *LAYOUTS)},
+    **{name: {"q_norm": form, "k_norm": form} for name, form in HEAD_FORMS.items()},
+    **{f"positions {kind}": {"positions": kind} for kind in ("packed", "packed_starts", "axes")},
+    **{
+        f"positions {kind}": {"positions": kind, "batch": 2}
+        for kind in ("shared_ids", "rows", "shared_rows", "starts", "one_start", "sections")
+    },
+}
+APPEND_CHANGES = {
+    "norm on v": {"v_norm": Form(weight=None)},
+    "padding": {"faults": "padding"},
+    "bad slots": {"faults": "slots"},
+    "block size 7": {"block_size": 7},
+    "unaligned cache": {"cache_layout": "unaligned"},
+    "fp8": {"fp8": "one"},
+    "fp8 per head": {"fp8": "per_head", "values": "special"},
+    "latent attention": {
+        "width": 192,
+        "kv_heads": 1,
+        "k_width": 64,
+        "v_width": 512,
+        "offset": -64,
+        "pairing": "interleaved_to_half",
+        "q_norm": None,
+        "k_norm": None,
+        "v_norm": Form(round_before_weight=True),
+    },
+    **{f"{cache} cache": {"cache": cache, "batch": 2} for cache in CACHES},
+}
+ROW_CHANGES = {
+    **{
+        f"width {width}": {"shape": (3, width)}
+        for width in (1, 7, 64, 128, 1000, 1025, 3001, *ROW_WIDTHS, 40_000, 131_080)
+    },
+    **{dtype: {"dtype": dtype} for dtype in DTYPES[1:]},
+    **{f"{values} values": {"values": values} for values in VALUES[1:]},
+    **{f"{layout} layout": {"layout": layout} for layout in LAYOUTS},
+    **{name: {"form": form} for name, form in ROW_FORMS.items()},
+    "no residual": {"residual": None},
+}
+
+
+def _variants(function, base, changes):
+    return {f"{function}: {name}": base.but(**change) for name, change in changes.items()}
+
+
+WIDE_ROWS = Rows(shape=(2, 3, 4096), residual="dense")
+
+CASES = {
+    **_variants("rope", FUSED, PASS_CHANGES),
+    **_variants("append", FUSED.but(cache="paged", inplace=True), PASS_CHANGES | APPEND_CHANGES),
+    **_variants("rope backward", FUSED.but(backward=True), PASS_CHANGES),
+    **_variants("rms_norm", WIDE_ROWS.but(inplace=True), ROW_CHANGES),
+    **_variants("rms_norm backward", WIDE_ROWS.but(backward=True), ROW_CHANGES),
+}

@@ -2,91 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
 import platform
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
 
 import torch
 
 import ropekit as rk
-
-Call: TypeAlias = Callable[[], object]
-
-REPLAYS = 9
-MIN_SETS, MAX_SETS = 3, 12
-ROTATED_BYTES = 40 << 20
-MAX_GRAPH_CALLS = 240
-GRAPH_BYTES = 2 << 30
-
-
-def set_count(moved_bytes: int) -> int:
-    """How many sets of buffers to rotate over, for a call that reads and writes `moved_bytes`.
-
-    Small sets stay in a GPU's L2 cache together, as a projection's fresh output does. Large ones
-    are evicted before they come round again.
-    """
-    return max(MIN_SETS, min(MAX_SETS, ROTATED_BYTES // max(moved_bytes, 1)))
-
-
-def graph_time(calls: Sequence[Call], moved_bytes: int = 0) -> float:
-    """The median of 9 replays of a CUDA graph that runs `calls` back to back, round after round.
-
-    Give one call for each set of buffers. `moved_bytes` only shortens the graph of a large case.
-    """
-    rounds = max(2, min(MAX_GRAPH_CALLS, GRAPH_BYTES // max(moved_bytes, 1)) // len(calls))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for call in calls:
-            call()
-        # torch.cuda.graph() would also collect garbage, which takes longer than the measurement.
-        graph.capture_begin()
-        try:
-            for call in list(calls) * rounds:
-                call()
-        finally:
-            graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-        graph.replay()
-        graph.replay()
-        events[0].record()
-        for event in events[1:]:
-            graph.replay()
-            event.record()
-    stream.synchronize()
-    times = [float(start.elapsed_time(end)) for start, end in itertools.pairwise(events)]
-    del graph
-    torch.cuda.empty_cache()
-    return statistics.median(times) * 1e3 / (rounds * len(calls))
-
-
-def _wall_time(calls: Sequence[Call], wait: Call, seconds: float) -> float:
-    def run(rounds: int) -> float:
-        sequence = list(calls) * rounds
-        wait()
-        start = time.perf_counter()
-        for call in sequence:
-            call()
-        wait()
-        return (time.perf_counter() - start) / rounds
-
-    run(1)
-    rounds = max(1, int(seconds / REPLAYS / run(1)))
-    return statistics.median(run(rounds) for _ in range(REPLAYS)) * 1e6 / len(calls)
+from ropekit._timing import Call as Call
+from ropekit._timing import graph_time as graph_time
+from ropekit._timing import set_count as set_count
+from ropekit._timing import wall_time
 
 
 def eager_time(calls: Sequence[Call], seconds: float = 0.2) -> float:
     """Wall time of GPU calls made from Python with no graph: the median of 9 runs of many calls."""
-    return _wall_time(calls, torch.cuda.synchronize, seconds)
+    return wall_time(calls, torch.cuda.synchronize, seconds)
 
 
 def cpu_time(calls: Sequence[Call], seconds: float = 0.2) -> float:
     """Wall time of CPU calls: the median of 9 runs, which together take about `seconds`."""
-    return _wall_time(calls, lambda: None, seconds)
+    return wall_time(calls, seconds=seconds)
 
 
 def device_time(calls: Sequence[Call], moved_bytes: int, device: str) -> float:

@@ -1,0 +1,5 @@
+"""Runs the headline benchmark."""
+
+from benchmarks.fused import main
+
+main()

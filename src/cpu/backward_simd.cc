@@ -17,25 +17,27 @@ static_assert(WeightTotals::kPadding % kBlock == 0);
 struct Gradient {
   const Stream& stream;
   const Weights& weights;
+  const View& upstream;
+  Address upstream_ahead;
   const View& upstream_sum;
   const WeightTotals& totals;
   int64_t share;
 };
 
 // The tile's `from` rows are g.
-template <typename T>
-HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile tile, const Rms& rms) {
+template <typename T, WeightKind kKind>
+HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool dense,
+                                const Rms& rms) {
+  constexpr bool kRegular = Weigh<T, kKind>::kRegular;
   const Stream& stream = gradient.stream;
-  const bool dense = tile.from_stride == 1 && is_dense(stream.in) && is_dense(stream.out) &&
-                     is_dense(gradient.upstream_sum) && gradient.weights.dense();
   const auto products_of = [&](const Row& row) RK_INLINE_LAMBDA {
     return
         [g = Line<T>{static_cast<T*>(row.from), tile.from_stride}, x = line_of<T>(stream.in, row),
-         weigh = gradient.weights.of<T>(row)](int64_t i, auto extent)
+         weigh = gradient.weights.of<T, kKind>(row)](int64_t i, auto extent)
             RK_INLINE_LAMBDA { return weigh(load(g, i, extent), i, extent) * load(x, i, extent); };
   };
   PerRow sums(stream.norm.across_heads);
-  sum_rows<T>(tile.rows, stream.width, dense, products_of, sums);
+  sum_rows<T, kRegular>(tile.rows, stream.width, dense, products_of, sums);
 
   const float count = term_count(stream);
   for (int64_t index = 0; index < std::ssize(tile.rows); ++index) {
@@ -44,13 +46,18 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile tile, const
     const Line<T> in = line_of<T>(stream.in, row);
     const Line<T> out = line_of<T>(stream.out, row);
     const Line<T> added = line_of<T>(gradient.upstream_sum, row);
-    const auto weigh = gradient.weights.of<T>(row);
+    const auto weigh = gradient.weights.of<T, kKind>(row);
     const WeightTotals& totals = gradient.totals;
     float* total = totals.data == nullptr ? nullptr : totals.at(gradient.share, row.head);
     const float inverse = rms.inverse[index];
     const Block r = splat(inverse);
     const Block k = splat(((sums[index] * inverse) * inverse) / count);
-    for_blocks(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    const Address next = row.next;
+    const Address next_upstream =
+        address_of(line_of<T>(gradient.upstream, row).data) + gradient.upstream_ahead;
+    for_blocks<kRegular>(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      prefetch<T>(next, i);
+      prefetch<T>(next_upstream, i);
       const Block g = load(upstream, i, extent);
       const Block x = load(in, i, extent);
       Block dx = (weigh(g, i, extent) - (x * k)) * r;
@@ -71,6 +78,7 @@ void take_upstream(const Stream& stream, const View& upstream, const Rotator& ro
   T* next = static_cast<T*>(room);
   for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
   tile.to_stride = 1;
+  tile.to_ahead = 0;
   rotator.rotate(stream, tile);
   tile.advance();
 }
@@ -81,7 +89,7 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
                         int64_t index) {
   const Pass& pass = backward.pass;
   Scratch scratch;
-  const Rotator rotator(pass, scratch);
+  Rotator rotator(pass, scratch);
   Walk walk(pass, share, rotator.table_floats(), scratch);
   auto* room =
       scratch.take<float>(pass.rotation.pairs == 0 ? 0 : kTileRows * kMaxFusedBackwardWidth);
@@ -94,13 +102,21 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
     rotator.prepare(places);
     for (int i = 0; i < pass.stream_count; ++i) {
       const Stream& stream = pass.streams[i];
-      const Gradient gradient{stream, weights[i], backward.upstream_sum, totals[i], index};
+      const View& upstream = backward.upstream[i];
       walk.begin(stream);
+      const Gradient gradient{
+          stream,    weights[i], upstream, walk.ahead(upstream), backward.upstream_sum,
+          totals[i], index};
+      const bool dense = (stream.rotate || is_dense(upstream)) && is_dense(stream.in) &&
+                         is_dense(stream.out) && is_dense(backward.upstream_sum) &&
+                         weights[i].dense();
       for (Tile tile = walk.next_tile(); !tile.rows.empty(); tile = walk.next_tile()) {
         const Rms rms = measure(stream, tile);
         with_type(pass.dtype(), [&]<typename T>(T) HWY_ATTR {
-          take_upstream<T>(stream, backward.upstream[i], rotator, room, tile);
-          differentiate<T>(gradient, tile, rms);
+          take_upstream<T>(stream, upstream, rotator, room, tile);
+          weights[i].with_kind(is_regular(stream.width, dense), [&](auto kind) HWY_ATTR {
+            differentiate<T, decltype(kind)::value>(gradient, tile, dense, rms);
+          });
         });
       }
     }
@@ -119,9 +135,9 @@ void store_weight_gradient(const Stream& stream, const View& gradient, const Wei
         }
       }
       const AnyLine out(gradient, head * gradient.head);
-      for_blocks(stream.width, out.stride == 1, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-        store<T>(load(sum + i), out, i, extent);
-      });
+      for_blocks<false>(stream.width, out.stride == 1,
+                        [&](int64_t i, auto extent)
+                            RK_INLINE_LAMBDA { store<T>(load(sum + i), out, i, extent); });
     }
   });
 }

@@ -13,6 +13,7 @@
 #include <type_traits>
 
 #include "core/pass.h"
+#include "cpu/walk.h"
 
 #define RK_INLINE_LAMBDA __attribute__((always_inline)) HWY_ATTR
 
@@ -110,15 +111,33 @@ HWY_INLINE Block convert(Block v) {
   return reorder<From, To>(v);
 }
 
-// The upper 16 bits of each lane are v rounded to bf16. AVX512-BF16 would flush subnormals.
-HWY_INLINE Bits carry_to_bf16(Vec v) {
+// AVX512-BF16 has an instruction for this, but it flushes subnormals.
+HWY_INLINE Vec round_to_bf16(Vec v) {
   const Bits bits = bits_of(v);
 #if HWY_TARGET <= HWY_AVX3
   const auto odd = hn::TestBit(bits, constant(0x10000));
-  return hn::MaskedAddOr(bits + constant(0x7FFF), odd, bits, constant(0x8000));
+  const Bits carried = hn::MaskedAddOr(bits + constant(0x7FFF), odd, bits, constant(0x8000));
 #else
-  return bits + constant(0x7FFF) + (hn::ShiftRight<16>(bits) & constant(1));
+  const Bits carried = bits + constant(0x7FFF) + (hn::ShiftRight<16>(bits) & constant(1));
 #endif
+  return from_bits(carried & constant(0xFFFF0000));
+}
+
+// The same for both vectors at once, on their upper and lower halves brought together.
+HWY_INLINE Bits pack_bf16(Block v) {
+  const auto even = hn::BitCast(kU16, v.first);
+  const auto odd = hn::BitCast(kU16, v.second);
+#if HWY_TARGET <= HWY_AVX3
+  using Words = decltype(even);
+  const __m512i exchange = _mm512_set4_epi32(0x0D0C0F0E, 0x09080B0A, 0x05040706, 0x01000302);
+  const Words upper{_mm512_mask_shuffle_epi8(odd.raw, 0x3333333333333333, even.raw, exchange)};
+  const Words lower{_mm512_mask_shuffle_epi8(even.raw, 0xCCCCCCCCCCCCCCCC, odd.raw, exchange)};
+#else
+  const auto upper = hn::OddEven(odd, hn::BitCast(kU16, hn::ShiftRight<16>(bits_of(v.first))));
+  const auto lower = hn::OddEven(hn::BitCast(kU16, hn::ShiftLeft<16>(bits_of(v.second))), even);
+#endif
+  const auto is_even = hn::AndNot(upper, hn::Set(kU16, 1));
+  return hn::BitCast(kU32, upper + hn::ShiftRight<15>(hn::SaturatedSub(lower, is_even)));
 }
 
 HWY_INLINE Vec widen(hn::Vec<hn::Half<hn::ScalableTag<F16>>> halves) {
@@ -134,7 +153,7 @@ HWY_INLINE Vec widen(hn::Vec<hn::Half<hn::ScalableTag<F16>>> halves) {
 template <typename T>
 HWY_INLINE Vec round_to(Vec v) {
   if constexpr (kIsFloat<T>) return v;
-  if constexpr (kIsBF16<T>) return from_bits(carry_to_bf16(v) & constant(0xFFFF0000));
+  if constexpr (kIsBF16<T>) return round_to_bf16(v);
   return widen(hn::DemoteTo(kHalfF16, v));
 }
 
@@ -159,18 +178,59 @@ struct Line {
   Line operator+(int64_t channels) const { return {data + (channels * stride), stride}; }
 };
 
-// The extent of an access: a whole block of adjacent channels, or any other.
-struct Whole {};
-struct Part {
+// The extent of an access. A load gives zero in the lanes past it.
+struct Whole {};  // a block of adjacent channels
+struct Tail {     // fewer, but a whole number of TailWords
+  int64_t count;
+};
+struct Part {  // up to a block, at any stride
   int64_t count;
 };
 
-// Calls body(channel, extent) for each block of a row. `dense` says that every stride is 1.
+// Kernels come in two forms. The regular one has no calls in its loops, and takes rows of adjacent
+// channels that end in a Tail. The other takes any row, and is the only one that SSE2 compiles.
+inline constexpr bool kHasRegular = HWY_TARGET != HWY_SSE2;
+using TailWord = std::conditional_t<HWY_TARGET <= HWY_AVX3, uint16_t, uint64_t>;
+
+// `dense` says that every stride is 1.
+inline bool is_regular(int64_t width, bool dense) {
+  return kHasRegular && dense && width % (sizeof(TailWord) / 2) == 0;
+}
+
+// Calls body(std::true_type) or body(std::false_type).
+template <bool kMayBeTrue = true, typename Body>
+HWY_INLINE auto with_flag(bool flag, const Body& body) {
+  if constexpr (kMayBeTrue) {
+    if (flag) return body(std::true_type{});
+  }
+  return body(std::false_type{});
+}
+
 template <typename Body>
+HWY_INLINE auto with_form(int64_t width, bool dense, const Body& body) {
+  return with_flag<kHasRegular>(is_regular(width, dense), body);
+}
+
+// Calls body(channel, extent) for each block of a row.
+template <bool kRegular, typename Body>
 HWY_INLINE void for_blocks(int64_t width, bool dense, const Body& body) {
-  int64_t i = 0;
-  for (const int64_t end = dense ? width & -kBlock : 0; i < end; i += kBlock) body(i, Whole{});
-  for (; i < width; i += kBlock) body(i, Part{std::min(kBlock, width - i)});
+  const int64_t whole = kRegular || dense ? width & -kBlock : 0;
+  for (int64_t i = 0; i < whole; i += kBlock) body(i, Whole{});
+  if constexpr (kRegular) {
+    if (HWY_UNLIKELY(whole < width)) body(whole, Tail{width - whole});
+  } else {
+    for (int64_t i = whole; i < width; i += kBlock) body(i, Part{std::min(kBlock, width - i)});
+  }
+}
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Fetches the block at channel i of a row that is needed soon. It need not exist.
+template <typename T, int kBlocks = 1>
+HWY_INLINE void prefetch(Address row, int64_t i) {
+  for (size_t byte = 0; byte < kBlocks * kBlock * sizeof(T); byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(row + (i * sizeof(T)) + byte));
+  }
 }
 
 template <typename T>
@@ -178,11 +238,23 @@ HWY_NOINLINE void copy_strided(Line<T> from, Line<T> to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to.data[i * to.stride] = from.data[i * from.stride];
 }
 
+// Copies channels [begin, end) of each row, unless the tile is in place.
 template <typename T>
-HWY_INLINE void copy(Line<T> from, Line<T> to, int64_t count) {
-  if (count == 0 || from.data == to.data) return;
-  if (from.stride != 1 || to.stride != 1) return copy_strided(from, to, count);
-  std::memcpy(to.data, from.data, count * sizeof(T));
+HWY_NOINLINE void copy_channels(const Tile& tile, int64_t begin, int64_t end) {
+  if (begin == end || tile.rows[0].from == tile.rows[0].to) return;
+  for (const Row& row : tile.rows) {
+    const Line<T> from = Line<T>{static_cast<T*>(row.from), tile.from_stride} + begin;
+    const Line<T> to = Line<T>{static_cast<T*>(row.to), tile.to_stride} + begin;
+    if (!tile.dense()) {
+      copy_strided(from, to, end - begin);
+      continue;
+    }
+    for (int64_t i = begin; i < end; i += std::max<int64_t>(kBlock, kCacheLine / sizeof(T))) {
+      prefetch<T>(row.next, i);
+      prefetch<T>(address_of(row.to) + tile.to_ahead, i);
+    }
+    std::memcpy(to.data, from.data, (end - begin) * sizeof(T));
+  }
 }
 
 template <typename T>
@@ -196,10 +268,7 @@ HWY_INLINE Block unpack(Bits packed) {
 
 template <typename T>
 HWY_INLINE Bits pack(Block v) {
-  if constexpr (kIsBF16<T>) {
-    const auto even = hn::BitCast(kU16, hn::ShiftRight<16>(carry_to_bf16(v.first)));
-    return hn::BitCast(kU32, hn::OddEven(hn::BitCast(kU16, carry_to_bf16(v.second)), even));
-  }
+  if constexpr (kIsBF16<T>) return pack_bf16(v);
   return hn::BitCast(
       kU32, hn::Combine(kF16, hn::DemoteTo(kHalfF16, v.second), hn::DemoteTo(kHalfF16, v.first)));
 }
@@ -239,60 +308,67 @@ HWY_INLINE void store(Block v, Line<T> line, int64_t i, Whole /*extent*/) {
   store(v, line.data + i);
 }
 
+inline constexpr hn::ScalableTag<TailWord> kTailWords;
+
 template <typename T>
-HWY_INLINE Block load_adjacent(const T* data, int64_t count) {
+HWY_INLINE Bits load_first(const T* data, uint64_t count) {
+  const auto* words = reinterpret_cast<const TailWord*>(data);
+  return hn::BitCast(kU32, hn::LoadN(kTailWords, words, count * sizeof(T) / sizeof(TailWord)));
+}
+
+template <typename T>
+HWY_INLINE void store_first(Bits bits, T* data, uint64_t count) {
+  hn::StoreN(hn::BitCast(kTailWords, bits), kTailWords, reinterpret_cast<TailWord*>(data),
+             count * sizeof(T) / sizeof(TailWord));
+}
+
+template <typename T>
+HWY_INLINE Block load(Line<T> line, int64_t i, Tail tail) {
+  const T* data = line.data + i;
   if constexpr (kIsFloat<T>) {
-    if (count <= kLanes) return {hn::LoadN(kF32, data, count), hn::Zero(kF32)};
-    return {hn::LoadU(kF32, data), hn::LoadN(kF32, data + kLanes, count - kLanes)};
+    if (tail.count < kLanes) return {from_bits(load_first(data, tail.count)), hn::Zero(kF32)};
+    return {hn::LoadU(kF32, data), from_bits(load_first(data + kLanes, tail.count - kLanes))};
   } else {
-    const auto* words = reinterpret_cast<const uint16_t*>(data);
-    return unpack<T>(hn::BitCast(kU32, hn::LoadN(kU16, words, count)));
+    return unpack<T>(load_first(data, tail.count));
   }
 }
 
 template <typename T>
-HWY_INLINE void store_adjacent(Block v, T* data, int64_t count) {
+HWY_INLINE void store(Block v, Line<T> line, int64_t i, Tail tail) {
+  T* data = line.data + i;
   if constexpr (kIsFloat<T>) {
-    if (count <= kLanes) return hn::StoreN(v.first, kF32, data, count);
+    if (tail.count < kLanes) return store_first(bits_of(v.first), data, tail.count);
     hn::StoreU(v.first, kF32, data);
-    hn::StoreN(v.second, kF32, data + kLanes, count - kLanes);
+    store_first(bits_of(v.second), data + kLanes, tail.count - kLanes);
   } else {
-    hn::StoreN(hn::BitCast(kU16, pack<T>(v)), kU16, reinterpret_cast<uint16_t*>(data), count);
+    store_first(pack<T>(v), data, tail.count);
   }
 }
 
 template <typename T>
-HWY_NOINLINE Block load_any_part(Line<T> line, int64_t count) {
-  if (line.stride == 1) return load_adjacent(line.data, count);
+HWY_NOINLINE void gather(Line<T> line, int64_t count, float* result) {
   T gathered[kBlock] = {};
   copy_strided(line, {gathered}, count);
-  return load(gathered);
+  store(load(gathered), result);
 }
 
 template <typename T>
-HWY_NOINLINE void store_any_part(Vec first, Vec second, Line<T> line, int64_t count) {
-  if (line.stride == 1) return store_adjacent({first, second}, line.data, count);
+HWY_NOINLINE void scatter(Vec first, Vec second, Line<T> line, int64_t count) {
   T gathered[kBlock];
   store({first, second}, gathered);
   copy_strided({gathered}, line, count);
 }
 
-// With mask registers a short access is one instruction, and worth inlining.
-inline constexpr bool kHasMasks = HWY_TARGET <= HWY_AVX3;
-
-// The lanes past the part are zero.
 template <typename T>
 HWY_INLINE Block load(Line<T> line, int64_t i, Part part) {
-  if (kHasMasks && HWY_LIKELY(line.stride == 1)) return load_adjacent(line.data + i, part.count);
-  return load_any_part(line + i, part.count);
+  HWY_ALIGN float lanes[kBlock];
+  gather(line + i, part.count, lanes);
+  return load(lanes);
 }
 
 template <typename T>
 HWY_INLINE void store(Block v, Line<T> line, int64_t i, Part part) {
-  if (kHasMasks && HWY_LIKELY(line.stride == 1)) {
-    return store_adjacent(v, line.data + i, part.count);
-  }
-  store_any_part(v.first, v.second, line + i, part.count);
+  scatter(v.first, v.second, line + i, part.count);
 }
 
 // A row of any compute type, for arithmetic that rounds to T.
@@ -327,6 +403,16 @@ HWY_INLINE Block store(Block v, const AnyLine& line, int64_t i, Extent extent) {
     store(converted, line.as<Stored>(), i, extent);
     return reorder<Stored, T>(round_to<Stored>(converted));
   });
+}
+
+template <typename T>
+HWY_INLINE Line<T> line_of(const View& view, const Row& row) {
+  return {view ? static_cast<T*>(view.data) + row.offset_in(view) : nullptr, view.channel};
+}
+
+// Room for a tile whose rows are each padded to whole blocks.
+inline int64_t tile_bytes(const Stream& stream) {
+  return tile_capacity(stream) * whole_blocks(stream.width) * element_size(stream.in);
 }
 
 // True also of an absent view.

@@ -8,10 +8,32 @@
 HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 
-template <typename T>
-HWY_INLINE Line<T> line_of(const View& view, const Row& row) {
-  return {view ? static_cast<T*>(view.data) + row.offset_in(view) : nullptr, view.channel};
-}
+// How a kernel reads weights. kAny goes with the kernel's general form, the others with the
+// regular.
+enum class WeightKind : uint8_t { kNone, kPrepared, kOfT, kAny };
+
+// Multiplies blocks of one row by their weights.
+template <typename T, WeightKind kKind>
+struct Weigh {
+  static constexpr bool kRegular = kKind != WeightKind::kAny;
+
+  const float* prepared = nullptr;
+  AnyLine line;
+  bool unit_offset = false;
+
+  template <typename Extent>
+  HWY_INLINE Block operator()(Block v, int64_t i, Extent extent) const {
+    if constexpr (kKind == WeightKind::kNone) return v;
+    if constexpr (kKind == WeightKind::kPrepared) return v * load(prepared + i);
+    if constexpr (kKind == WeightKind::kOfT) return v * load(line.as<T>(), i, extent);
+    if constexpr (kKind == WeightKind::kAny) {
+      if (prepared != nullptr) return v * load(prepared + i);
+      if (line.data == nullptr) return v;
+      const Block weight = load<T>(line, i, extent);
+      return v * (unit_offset ? splat(1) + weight : weight);
+    }
+  }
+};
 
 // A stream's weights. Those that would need converting for every row are converted once.
 class Weights {
@@ -21,25 +43,25 @@ class Weights {
 
   bool dense() const { return prepared_ != nullptr || is_dense(norm_->weight); }
 
-  // Multiplies blocks of one row by their weights.
-  template <typename T>
-  struct OfRow {
-    const float* prepared;
-    AnyLine line;
-    bool unit_offset;
-
-    template <typename Extent>
-    HWY_INLINE Block operator()(Block v, int64_t i, Extent extent) const {
-      if (prepared != nullptr) return v * load(prepared + i);
-      if (line.data == nullptr) return v;
-      const Block weight = load<T>(line, i, extent);
-      return v * (unit_offset ? splat(1) + weight : weight);
+  // Calls body with a std::integral_constant of the kind.
+  template <typename Body>
+  HWY_INLINE void with_kind(bool regular, const Body& body) const {
+    using enum WeightKind;
+    if constexpr (kHasRegular) {
+      if (regular && kind_ == kNone) return body(std::integral_constant<WeightKind, kNone>{});
+      if (regular && kind_ == kOfT) return body(std::integral_constant<WeightKind, kOfT>{});
+      if (regular && kind_ == kPrepared) {
+        return body(std::integral_constant<WeightKind, kPrepared>{});
+      }
     }
-  };
+    body(std::integral_constant<WeightKind, kAny>{});
+  }
 
-  template <typename T>
-  HWY_INLINE OfRow<T> of(const Row& row) const {
-    if (prepared_ != nullptr) return {prepared_ + (row.head * head_stride_), {}, false};
+  template <typename T, WeightKind kKind>
+  HWY_INLINE Weigh<T, kKind> of(const Row& row) const {
+    if (kKind == WeightKind::kPrepared || (kKind == WeightKind::kAny && prepared_ != nullptr)) {
+      return {.prepared = prepared_ + (row.head * head_stride_)};
+    }
     return {nullptr, {norm_->weight, row.offset_in(norm_->weight)}, norm_->unit_offset};
   }
 
@@ -47,6 +69,7 @@ class Weights {
   const Norm* norm_ = nullptr;
   float* prepared_ = nullptr;
   int64_t head_stride_ = 0;
+  WeightKind kind_ = WeightKind::kNone;
 };
 
 // How many terms each of a stream's sums has.
@@ -55,6 +78,8 @@ inline float term_count(const Stream& stream) {
 }
 
 struct Rms {
+  explicit Rms(const Norm& norm) : value(norm.across_heads), inverse(norm.across_heads) {}
+
   PerRow value;
   PerRow inverse;
 };

@@ -17,17 +17,20 @@ void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
   }
 }
 
-template <typename T, typename ValueOf>
+// This stage only reads, so it fetches the rows that the next one writes.
+template <typename T, bool kRegular, typename ValueOf>
 HWY_NOINLINE Rms measure_values(const Stream& stream, const Tile& tile, bool dense,
                                 const ValueOf value_of) {
   const auto squares_of = [&](const Row& row) RK_INLINE_LAMBDA {
-    return [value = value_of(row)](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      const Block x = value(i, extent);
-      return x * x;
-    };
+    return [value = value_of(row), to = address_of(row.to)](int64_t i, auto extent)
+               RK_INLINE_LAMBDA {
+                 prefetch<T>(to, i);
+                 const Block x = value(i, extent);
+                 return x * x;
+               };
   };
-  Rms rms{PerRow(stream.norm.across_heads), PerRow(stream.norm.across_heads)};
-  sum_rows<T>(tile.rows, stream.width, dense, squares_of, rms.value);
+  Rms rms(stream.norm);
+  sum_rows<T, kRegular>(tile.rows, stream.width, dense, squares_of, rms.value);
   take_roots(stream, std::ssize(tile.rows), rms);
   return rms;
 }
@@ -72,30 +75,36 @@ struct Added {
 
 // ---- Scaling ----
 
-template <typename T, typename Value, typename Put>
-HWY_INLINE void scale_row(const Stream& stream, bool dense, float factor, const Value value,
-                          const Weights::OfRow<T> weigh, const Put put) {
-  const bool divide = stream.norm.divide;
-  const bool round = stream.norm.round_before_weight;
+// The two flags are constants in the kernels that most calls use.
+template <typename T, WeightKind kKind>
+HWY_INLINE void scale_row(const Row& row, int64_t width, bool dense, float factor, auto divide,
+                          auto round, const auto value, const Weigh<T, kKind> weigh,
+                          const auto put) {
   const Block factors = splat(factor);
-  for_blocks(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-    const Block x = value(i, extent);
-    const Block unit = divide ? x / factors : x * factors;
-    put(weigh(round ? round_to<T>(unit) : unit, i, extent), i, extent);
+  const Address next = row.next;
+  for_blocks<weigh.kRegular>(width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    prefetch<T>(next, i);
+    Block unit = value(i, extent);
+    if (divide) {
+      unit = unit / factors;
+    } else {
+      unit = unit * factors;
+    }
+    if (round) unit = round_to<T>(unit);
+    put(weigh(unit, i, extent), i, extent);
   });
 }
 
-template <typename T>
-HWY_NOINLINE void scale_plain(const Stream& stream, const Weights& weights, const Tile tile,
-                              const PerRow& factors) {
-  const bool dense = tile.dense() && weights.dense();
-  for (int64_t r = 0; r < std::ssize(tile.rows); ++r) {
-    const Row& row = tile.rows[r];
+template <typename T, WeightKind kKind>
+HWY_NOINLINE void scale_plain(int64_t width, bool dense, auto divide, auto round,
+                              const Weights weights, const Tile& tile, const PerRow& factors) {
+  const std::span<const Row> rows = tile.rows;
+  for (size_t r = 0; r < rows.size(); ++r) {
+    const Row& row = rows[r];
     const Line<T> to{static_cast<T*>(row.to), tile.to_stride};
-    scale_row<T>(stream, dense, factors[r], Plain<T>{{static_cast<T*>(row.from), tile.from_stride}},
-                 weights.of<T>(row), [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
-                   store(v, to, i, extent);
-                 });
+    scale_row(row, width, dense, factors[r], divide, round,
+              Plain<T>{{static_cast<T*>(row.from), tile.from_stride}}, weights.of<T, kKind>(row),
+              [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA { store(v, to, i, extent); });
   }
 }
 
@@ -106,23 +115,27 @@ bool is_dense(const Extras& extras) {
 }
 
 // Adds the residual again if there is one, and writes the extra outputs.
-template <typename T>
-HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras,
-                                    const Weights& weights, const Tile tile,
+template <typename T, WeightKind kKind>
+HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, bool dense,
+                                    const Weights& weights, const Tile& tile,
                                     const PerRow& factors) {
-  const bool dense = tile.dense() && weights.dense() && is_dense(extras);
   const DType dtype = is_compute_type(stream.out.dtype) ? stream.out.dtype : kDType<T>;
-  for (int64_t r = 0; r < std::ssize(tile.rows); ++r) {
+  for (size_t r = 0; r < tile.rows.size(); ++r) {
     const Row& row = tile.rows[r];
     const AnyLine to({.data = row.to, .channel = tile.to_stride, .dtype = dtype}, 0);
     const Line<float> widened = line_of<float>(extras.widened, row);
-    scale_row<T>(stream, dense, factors[r], Added<T>(row, tile.from_stride, extras, true),
-                 weights.of<T>(row),
-                 [to, widened](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
-                   const Block rounded = store<T>(v, to, i, extent);
-                   if (widened.data != nullptr)
-                     store(reorder<T, float>(rounded), widened, i, extent);
-                 });
+    const auto put = [to, widened](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
+      if constexpr (kKind == WeightKind::kAny) {
+        v = store<T>(v, to, i, extent);
+      } else {
+        store(v, to.as<T>(), i, extent);
+        v = round_to<T>(v);
+      }
+      if (widened.data != nullptr) store(reorder<T, float>(v), widened, i, extent);
+    };
+    scale_row(row, stream.width, dense, factors[r], stream.norm.divide,
+              stream.norm.round_before_weight, Added<T>(row, tile.from_stride, extras, true),
+              weights.of<T, kKind>(row), put);
   }
 }
 
@@ -130,17 +143,27 @@ template <typename T>
 void finish(const Stream& stream, const Extras& extras, const Weights& weights, const Tile& tile,
             const Rms& rms) {
   if (extras.inverse_rms) {
-    for (int64_t r = 0; r < (rms.inverse.shared() ? 1 : std::ssize(tile.rows)); ++r) {
+    for (size_t r = 0; r < (rms.inverse.shared() ? 1 : tile.rows.size()); ++r) {
       *line_of<float>(extras.inverse_rms, tile.rows[r]).data = rms.inverse[r];
     }
   }
-  const PerRow& factors = stream.norm.divide ? rms.value : rms.inverse;
+  const Norm& norm = stream.norm;
+  const PerRow& factors = norm.divide ? rms.value : rms.inverse;
   const bool converts = stream.out.dtype != kDType<T> && is_compute_type(stream.out.dtype);
-  if (extras.residual || extras.widened || converts) {
-    scale_with_extras<T>(stream, extras, weights, tile, factors);
-  } else {
-    scale_plain<T>(stream, weights, tile, factors);
-  }
+  const bool dense = tile.dense() && weights.dense() && is_dense(extras);
+  weights.with_kind(is_regular(stream.width, dense) && !converts, [&](auto kind) HWY_ATTR {
+    constexpr WeightKind kKind = decltype(kind)::value;
+    if (kKind == WeightKind::kAny || extras.residual || extras.widened) {
+      scale_with_extras<T, kKind>(stream, extras, dense, weights, tile, factors);
+    } else if constexpr (kKind != WeightKind::kAny) {
+      constexpr bool kRounds = !kIsFloat<T> && kKind != WeightKind::kNone;
+      with_flag(norm.divide, [&](auto divide) HWY_ATTR {
+        with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
+          scale_plain<T, kKind>(stream.width, dense, divide, round, weights, tile, factors);
+        });
+      });
+    }
+  });
 }
 
 template <typename T>
@@ -150,9 +173,12 @@ void add_and_normalise(const Stream& stream, const Extras& extras, const Weights
   // may only be stored then, since it may overwrite one of its own terms.
   const bool reread = extras.sum && (extras.round_sum || kIsFloat<T>);
   const int64_t stride = tile.from_stride;
-  const Rms rms = measure_values<T>(
-      stream, tile, stride == 1 && is_dense(extras),
-      [&](const Row& row) RK_INLINE_LAMBDA { return Added<T>(row, stride, extras, reread); });
+  const bool dense = stride == 1 && is_dense(extras);
+  const Rms rms = with_form(stream.width, dense, [&](auto regular) HWY_ATTR {
+    return measure_values<T, regular>(stream, tile, dense, [&](const Row& row) RK_INLINE_LAMBDA {
+      return Added<T>(row, stride, extras, reread);
+    });
+  });
   if (!reread) return finish<T>(stream, extras, weights, tile, rms);
   for (Row& row : tile.rows) row.from = line_of<T>(extras.sum, row).data;
   tile.from_stride = extras.sum.channel;
@@ -164,23 +190,28 @@ void add_and_normalise(const Stream& stream, const Extras& extras, const Weights
 
 Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : norm_(&stream.norm) {
   const View& weight = stream.norm.weight;
-  if (!stream.norm || !weight || weight.batch != 0 || weight.token != 0) return;
+  if (!stream.norm || !weight) return;
+  const bool converts = weight.dtype != stream.in.dtype || !is_dense(weight) || norm_->unit_offset;
+  kind_ = converts ? WeightKind::kAny : WeightKind::kOfT;
+  if (weight.batch != 0 || weight.token != 0) return;
   const int64_t heads = weight.head == 0 ? 1 : stream.heads;
   const int64_t padded = whole_blocks(stream.width);
   const int64_t uses = (share.tokens.end - share.tokens.begin) * (stream.heads / heads);
-  const bool converts = weight.dtype != stream.in.dtype || weight.channel != 1 ||
-                        stream.norm.unit_offset || stream.width <= kNarrowWidth / heads;
-  if (!converts || uses < 4 || heads * padded > kMostPreparedWeights) return;
+  const int64_t limit = converts ? kMostPreparedWeights : kNarrowWidth;
+  if (uses < (converts ? 2 : kTileRows) || heads * padded > limit) return;
 
   auto* prepared = scratch.take<float>(heads * padded);
   with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
     for (int64_t head = 0; head < heads; ++head) {
-      const OfRow<T> weigh{nullptr, {weight, head * weight.head}, stream.norm.unit_offset};
-      for_blocks(stream.width, weight.channel == 1, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-        store(weigh(splat(1), i, extent), prepared + (head * padded) + i);
-      });
+      const Weigh<T, WeightKind::kAny> weigh{
+          nullptr, {weight, head * weight.head}, stream.norm.unit_offset};
+      for_blocks<false>(stream.width, weight.channel == 1,
+                        [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+                          store(weigh(splat(1), i, extent), prepared + (head * padded) + i);
+                        });
     }
   });
+  kind_ = WeightKind::kPrepared;
   prepared_ = prepared;
   head_stride_ = heads == 1 ? 0 : padded;
 }
@@ -188,8 +219,11 @@ Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : n
 Rms measure(const Stream& stream, const Tile& tile) {
   const int64_t stride = tile.from_stride;
   return with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
-    return measure_values<T>(stream, tile, stride == 1, [stride](const Row& row) RK_INLINE_LAMBDA {
-      return Plain<T>{{static_cast<T*>(row.from), stride}};
+    return with_form(stream.width, stride == 1, [&](auto regular) HWY_ATTR {
+      return measure_values<T, regular>(stream, tile, stride == 1,
+                                        [stride](const Row& row) RK_INLINE_LAMBDA {
+                                          return Plain<T>{{static_cast<T*>(row.from), stride}};
+                                        });
     });
   });
 }

@@ -39,8 +39,8 @@ HWY_INLINE void store_fp8(Block v, uint8_t* to) {
   hn::StoreU(hn::TruncateTo(bytes, words), bytes, to);
 }
 
-template <typename T>
-HWY_NOINLINE void quantise(const Stream& stream, const Tile tile) {
+template <typename T, bool kRegular>
+HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
   const auto* scales = static_cast<const float*>(stream.scale.data);
   for (const Row& row : tile.rows) {
     const Token& token = row.place->token;
@@ -49,26 +49,21 @@ HWY_NOINLINE void quantise(const Stream& stream, const Tile tile) {
                                stream.out.offset(token.block, token.slot, row.head),
                            stream.out.channel};
     const Block scale = splat(scales == nullptr ? 1 : scales[row.head * stream.scale.head]);
-    const bool dense = from.stride == 1 && to.stride == 1;
-    for_blocks(stream.width, dense,
-               [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
-                 const Block v = load(from, i, extent) / scale;
-                 if constexpr (std::is_same_v<Extent, Whole>) {
-                   store_fp8<T>(v, to.data + i);
-                 } else {
-                   uint8_t codes[kBlock];
-                   store_fp8<T>(v, codes);
-                   copy({codes}, to + i, extent.count);
-                 }
-               });
-  }
-}
-
-template <typename T>
-void copy_rows(int64_t width, const Tile& tile) {
-  for (const Row& row : tile.rows) {
-    copy<T>({static_cast<T*>(row.from), tile.from_stride},
-            {static_cast<T*>(row.to), tile.to_stride}, width);
+    const Address next = row.next;
+    const Address next_to = address_of(to.data) + stream.out.token;
+    for_blocks<kRegular>(stream.width, dense,
+                         [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
+                           prefetch<T>(next, i);
+                           prefetch<uint8_t>(next_to, i);
+                           const Block v = load(from, i, extent) / scale;
+                           if constexpr (std::is_same_v<Extent, Whole>) {
+                             store_fp8<T>(v, to.data + i);
+                           } else {
+                             uint8_t codes[kBlock];
+                             store_fp8<T>(v, codes);
+                             copy_strided({codes}, to + i, extent.count);
+                           }
+                         });
   }
 }
 
@@ -78,16 +73,18 @@ class StreamStages {
   StreamStages(const Stream& stream, const Share& share, Scratch& scratch)
       : stream_(&stream), weights_(stream, share, scratch) {
     if (stream.out.dtype == DType::kFloat8E4M3FN && (stream.norm || stream.rotate)) {
-      between_ = scratch.take<float>(tile_capacity(stream) * whole_blocks(stream.width));
+      between_ = scratch.take<std::byte>(tile_bytes(stream));
     }
   }
 
   void run(const Extras& extras, const Rotator& rotator, Tile tile) const {
     const Stream& stream = *stream_;
     if (between_ != nullptr) {
-      float* next = between_;
-      for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
+      const int64_t row_bytes = whole_blocks(stream.width) * element_size(stream.in);
+      std::byte* next = between_;
+      for (Row& row : tile.rows) row.to = std::exchange(next, next + row_bytes);
       tile.to_stride = 1;
+      tile.to_ahead = 0;
     }
     bool started = false;
     const auto next_stage = [&]() -> const Tile& {
@@ -100,9 +97,11 @@ class StreamStages {
     if (stage == NormStage::kAfterRotation) normalise(stream, extras, weights_, next_stage());
     with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
       if (stream.out.dtype == DType::kFloat8E4M3FN) {
-        quantise<T>(stream, next_stage());
+        const bool dense = next_stage().from_stride == 1 && is_dense(stream.out);
+        with_form(stream.width, dense,
+                  [&](auto regular) HWY_ATTR { quantise<T, regular>(stream, tile, dense); });
       } else if (!started) {
-        copy_rows<T>(stream.width, tile);
+        copy_channels<T>(tile, 0, stream.width);
       }
     });
   }
@@ -110,14 +109,14 @@ class StreamStages {
  private:
   const Stream* stream_ = nullptr;
   Weights weights_;
-  float* between_ = nullptr;
+  std::byte* between_ = nullptr;
 };
 
 }  // namespace
 
 void run_share(const Pass& pass, const Share& share) {
   Scratch scratch;
-  const Rotator rotator(pass, scratch);
+  Rotator rotator(pass, scratch);
   Walk walk(pass, share, rotator.table_floats(), scratch);
   StreamStages stages[kMaxStreams];
   for (int i = 0; i < pass.stream_count; ++i) stages[i] = {pass.streams[i], share, scratch};

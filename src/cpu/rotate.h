@@ -20,14 +20,15 @@ class Rotator {
   Rotator(const Pass& pass, Scratch& scratch);
 
   int64_t table_floats() const;
-  void prepare(std::span<const Place> places) const;
+  void prepare(std::span<const Place> places);
   // Also copies the channels that do not rotate.
   void rotate(const Stream& stream, const Tile& tile) const;
 
  private:
   const Pass& pass_;
   float* axes_ = nullptr;      // for each pair, if there are several
-  void* regrouped_ = nullptr;  // one row, if the pairing moves channels
+  void* regrouped_ = nullptr;  // one tile, if the pairing moves channels
+  bool any_kept_ = false;
 };
 
 }  // namespace rk::cpu::RK_ISA

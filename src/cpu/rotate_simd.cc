@@ -1,65 +1,91 @@
 #include "cpu/rotate.h"
 
+#include <utility>
+
 HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
 
 // ---- Tables ----
 
-// Reads one token's row of cos or sin, in the lane order of type Order.
+// Reads one token's row of cos or sin, in the lane order of type Order, with every option.
 template <typename T, typename Order>
-class TableRow {
+class AnyTableRow {
  public:
-  HWY_INLINE TableRow(const Pass& pass, const View& table, const Token& token, float* axes)
-      : table_(table),
-        token_(token),
-        first_(table, table.offset(token.table_batch, token.rows[0])),
-        axes_(axes),
+  static constexpr bool kRegular = false;
+
+  HWY_INLINE AnyTableRow(const Pass& pass, const View& table, const Token& token, float* axes)
+      : axes_(axes),
         axis_count_(pass.positions.axes),
         scale_(pass.rotation.scale),
-        round_(scale_ != 1 ||
-               (pass.rotation.rounding == Rounding::kStepwise && table.dtype != kDType<T>)) {}
+        round_(scale_ != 1 || pass.rotation.rounding == Rounding::kStepwise) {
+    for (int axis = 0; axis < axis_count_; ++axis) {
+      lines_[axis] = {table, table.offset(token.table_batch, token.rows[axis])};
+    }
+  }
 
   template <typename Extent>
   HWY_INLINE Block read(int64_t pair, int64_t shift, Extent extent) const {
-    Block v = load<Order>(first_, shift + pair, extent);
-    if (axes_ != nullptr) v = mix_axes(v.first, v.second, pair, shift, extent);
-    if (kIsBF16<T> && !kIsBF16<Order> && first_.dtype != kDType<T>) v = plain_nans(v);
-    return round_ ? round_to<T>(v * splat(scale_)) : v;
+    HWY_ALIGN float lanes[kBlock];
+    read(pair, shift, extent, lanes);
+    return load(lanes);
   }
 
  private:
   template <typename Extent>
-  HWY_NOINLINE Block mix_axes(Vec first, Vec second, int64_t pair, int64_t shift,
-                              Extent extent) const {
-    const Block axes = reorder<float, Order>(load(axes_ + pair));
+  HWY_NOINLINE void read(int64_t pair, int64_t shift, Extent extent, float* result) const {
+    Block v = load<Order>(lines_[0], shift + pair, extent);
     for (int axis = 1; axis < axis_count_; ++axis) {
-      const AnyLine line(table_, table_.offset(token_.table_batch, token_.rows[axis]));
-      const Block other = load<Order>(line, shift + pair, extent);
+      const Block axes = reorder<float, Order>(load(axes_ + pair));
+      const Block other = load<Order>(lines_[axis], shift + pair, extent);
       const Vec wanted = hn::Set(kF32, static_cast<float>(axis));
-      first = hn::IfThenElse(axes.first == wanted, other.first, first);
-      second = hn::IfThenElse(axes.second == wanted, other.second, second);
+      v.first = hn::IfThenElse(axes.first == wanted, other.first, v.first);
+      v.second = hn::IfThenElse(axes.second == wanted, other.second, v.second);
     }
-    return {first, second};
+    if constexpr (kIsBF16<T>) v = plain_nans(v);
+    if (round_) v = round_to<T>(v * splat(scale_));
+    store(v, result);
   }
 
-  const View& table_;
-  const Token& token_;
-  AnyLine first_;
+  AnyLine lines_[kMaxAxes];
   float* axes_;
   int axis_count_;
   float scale_;
   bool round_;
 };
 
+// The same for a regular table of type Stored, with one axis and no scale.
+template <typename T, typename Order, typename Stored>
+class TableRow {
+ public:
+  static constexpr bool kRegular = true;
+
+  HWY_INLINE TableRow(const Pass& pass, const View& table, const Token& token, float* /*axes*/)
+      : line_{static_cast<Stored*>(table.data) + table.offset(token.table_batch, token.rows[0])},
+        round_(pass.rotation.rounding == Rounding::kStepwise) {}
+
+  template <typename Extent>
+  HWY_INLINE Block read(int64_t pair, int64_t shift, Extent extent) const {
+    Block v = reorder<Stored, Order>(load(line_, shift + pair, extent));
+    if constexpr (!std::is_same_v<Stored, T>) {
+      if constexpr (kIsBF16<T>) v = plain_nans(v);
+      if (round_) v = round_to<T>(v);
+    }
+    return v;
+  }
+
+ private:
+  Line<Stored> line_;
+  bool round_;
+};
+
 // Pair j becomes (a * cos_a - b * sin_a, b * cos_b + a * sin_b).
-template <typename T, bool kInterleaved>
+template <typename T, bool kInterleaved, typename Row>
 HWY_NOINLINE void prepare_tables(const Pass& pass, std::span<const Place> places, float* axes) {
-  using Row = TableRow<T, std::conditional_t<kInterleaved, float, T>>;
   const Rotation& rotation = pass.rotation;
   const int64_t pairs = rotation.pairs;
   const bool full_width = rotation.full_width;
-  const bool inverse = rotation.inverse;
+  const Vec sign = hn::Set(kF32, rotation.inverse ? -0.0F : 0.0F);
   const bool dense = is_dense(rotation.cos) && is_dense(rotation.sin);
   for (const Place& place : places) {
     if (place.token.action != Action::kRotate) continue;
@@ -68,14 +94,18 @@ HWY_NOINLINE void prepare_tables(const Pass& pass, std::span<const Place> places
     float* table = place.table;
     const auto put = [&](Block c, Block s) RK_INLINE_LAMBDA {
       store(c, table);
-      store(inverse ? -s : s, table + kBlock);
+      store({hn::Xor(s.first, sign), hn::Xor(s.second, sign)}, table + kBlock);
       table += 2 * kBlock;
     };
-    for_blocks(pairs, dense, [&](int64_t j, auto extent) RK_INLINE_LAMBDA {
+    for_blocks<Row::kRegular>(pairs, dense, [&](int64_t j, auto extent) RK_INLINE_LAMBDA {
       const Block cos_a = cos.read(j, 0, extent);
       const Block sin_b = sin.read(j, 0, extent);
-      const Block cos_b = full_width ? cos.read(j, pairs, extent) : cos_a;
-      const Block sin_a = full_width ? sin.read(j, pairs, extent) : sin_b;
+      Block cos_b = cos_a;
+      Block sin_a = sin_b;
+      if (full_width) {
+        cos_b = cos.read(j, pairs, extent);
+        sin_a = sin.read(j, pairs, extent);
+      }
       if constexpr (kInterleaved) {
         const Block minus = -sin_a;
         put(zip<T>(cos_a.first, cos_b.first), zip<T>(minus.first, sin_b.first));
@@ -88,51 +118,95 @@ HWY_NOINLINE void prepare_tables(const Pass& pass, std::span<const Place> places
   }
 }
 
+template <typename T, bool kInterleaved>
+void choose_and_prepare_tables(const Pass& pass, std::span<const Place> places, float* axes) {
+  using Order = std::conditional_t<kInterleaved, float, T>;
+  const Rotation& rotation = pass.rotation;
+  auto* kernel = prepare_tables<T, kInterleaved, AnyTableRow<T, Order>>;
+  if constexpr (kHasRegular) {
+    if (is_regular(rotation.pairs, is_dense(rotation.cos) && is_dense(rotation.sin)) &&
+        axes == nullptr && rotation.scale == 1) {
+      if (rotation.cos.dtype == kDType<T>) {
+        kernel = prepare_tables<T, kInterleaved, TableRow<T, Order, T>>;
+      } else if (rotation.cos.dtype == DType::kFloat32) {
+        kernel = prepare_tables<T, kInterleaved, TableRow<T, Order, float>>;
+      }
+    }
+  }
+  kernel(pass, places, axes);
+}
+
 // ---- Rows ----
 
 template <typename T, Rounding kRounding>
 struct Arithmetic {
-  static HWY_INLINE Block product(Block x, const float* factors) {
-    if constexpr (kRounding == Rounding::kStepwise) return round_to<T>(x * load(factors));
-    return x * load(factors);
+  static HWY_INLINE Block product(Block x, Block factors) {
+    if constexpr (kRounding == Rounding::kStepwise) return round_to<T>(x * factors);
+    return x * factors;
   }
 
   static HWY_INLINE Block result(Block v) {
     if constexpr (kRounding != Rounding::kFp32TiesAway) return v;
     return {break_ties_away(v.first), break_ties_away(v.second)};
   }
-
-  static HWY_INLINE void halves(Line<T> from, Line<T> to, const float* table, int64_t pairs,
-                                bool full_width) {
-    const Line<T> from_b = from + pairs;
-    const Line<T> to_b = to + pairs;
-    const int64_t second = full_width ? 2 * kBlock : 0;
-    const bool dense = from.stride == 1 && to.stride == 1;
-    for_blocks(pairs, dense, [&](int64_t j, auto extent) RK_INLINE_LAMBDA {
-      const Block a = load(from, j, extent);
-      const Block b = load(from_b, j, extent);
-      const Block new_a = product(a, table) - product(b, table + kBlock);
-      const Block new_b = product(b, table + second) + product(a, table + second + kBlock);
-      store(result(new_a), to, j, extent);
-      store(result(new_b), to_b, j, extent);
-      table += second + (2 * kBlock);
-    });
-  }
-
-  static HWY_INLINE void neighbours(Line<T> from, Line<T> to, const float* table, int64_t pairs) {
-    const bool dense = from.stride == 1 && to.stride == 1;
-    for_blocks(2 * pairs, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      const Block x = load(from, i, extent);
-      const Block y =
-          product(x, table + (2 * i)) + product(swap_neighbours<T>(x), table + (2 * i) + kBlock);
-      store(result(y), to, i, extent);
-    });
-  }
 };
+
+// Rotates channels [offset, offset + 2 * pairs) of the rows whose token rotates.
+template <typename T, Rounding kRounding, bool kInterleaved, bool kRegular>
+HWY_NOINLINE void rotate_rows(const Tile& tile, int64_t offset, int64_t pairs, bool full_width) {
+  using Math = Arithmetic<T, kRounding>;
+  const int64_t from_stride = kRegular ? 1 : tile.from_stride;
+  const int64_t to_stride = kRegular ? 1 : tile.to_stride;
+  const bool dense = tile.dense();
+  const Address to_ahead = tile.to_ahead;
+  const int64_t second = full_width ? 2 * kBlock : 0;
+  for (const Row& row : tile.rows) {
+    if (HWY_UNLIKELY(row.place->token.action != Action::kRotate)) continue;
+    const Line<T> from = Line<T>{static_cast<T*>(row.from), from_stride} + offset;
+    const Line<T> to = Line<T>{static_cast<T*>(row.to), to_stride} + offset;
+    const Address next = row.next + (offset * sizeof(T));
+    const Address next_to = address_of(to.data) + to_ahead;
+    const float* table = row.place->table;
+    if constexpr (kInterleaved) {
+      for_blocks<kRegular>(2 * pairs, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+        prefetch<T>(next, i);
+        prefetch<T>(next_to, i);
+        const Block x = load(from, i, extent);
+        const Block y = Math::product(x, load(table + (2 * i))) +
+                        Math::product(swap_neighbours<T>(x), load(table + (2 * i) + kBlock));
+        store(Math::result(y), to, i, extent);
+      });
+    } else {
+      for_blocks<kRegular>(pairs, dense, [&](int64_t j, auto extent) RK_INLINE_LAMBDA {
+        prefetch<T, 2>(next, 2 * j);
+        prefetch<T, 2>(next_to, 2 * j);
+        const Block a = load(from, j, extent);
+        const Block b = load(from + pairs, j, extent);
+        const Block new_a = Math::product(a, load(table)) - Math::product(b, load(table + kBlock));
+        table += second;
+        const Block new_b = Math::product(b, load(table)) + Math::product(a, load(table + kBlock));
+        table += 2 * kBlock;
+        store(Math::result(new_a), to, j, extent);
+        store(Math::result(new_b), to + pairs, j, extent);
+      });
+    }
+  }
+}
+
+template <typename T, Rounding kRounding>
+void choose_and_rotate_rows(const Rotation& rotation, const Tile& tile, int64_t offset) {
+  const int64_t pairs = rotation.pairs;
+  with_flag(rotation.write_interleaved, [&](auto interleaved) HWY_ATTR {
+    with_form(interleaved ? 2 * pairs : pairs, tile.dense(), [&](auto regular) HWY_ATTR {
+      rotate_rows<T, kRounding, decltype(interleaved)::value, regular>(tile, offset, pairs,
+                                                                       rotation.full_width);
+    });
+  });
+}
 
 // Moves each pair to where the other pairing has it.
 template <typename T>
-HWY_NOINLINE void regroup(Line<T> from, T* HWY_RESTRICT to, int64_t pairs, bool to_interleaved) {
+HWY_INLINE void regroup(Line<T> from, T* HWY_RESTRICT to, int64_t pairs, bool to_interleaved) {
   using Word = hwy::MakeUnsigned<T>;
   const auto* source = reinterpret_cast<const Word*>(from.data);
   auto* target = reinterpret_cast<Word*>(to);
@@ -160,33 +234,34 @@ HWY_NOINLINE void regroup(Line<T> from, T* HWY_RESTRICT to, int64_t pairs, bool 
   }
 }
 
-template <typename T, Rounding kRounding>
-HWY_NOINLINE void rotate_rows(const Rotation& rotation, const Stream& stream, const Tile tile,
-                              T* regrouped) {
-  const int64_t pairs = rotation.pairs;
-  const int64_t offset = stream.offset;
-  const int64_t rest = stream.width - offset - (2 * pairs);
-  const bool interleaved = rotation.write_interleaved;
-  const bool full_width = rotation.full_width;
-  for (const Row& row : tile.rows) {
-    Line<T> from{static_cast<T*>(row.from), tile.from_stride};
-    Line<T> to{static_cast<T*>(row.to), tile.to_stride};
-    copy(from, to, offset);
-    from = from + offset;
-    to = to + offset;
-    copy(from + (2 * pairs), to + (2 * pairs), rest);
-    if (regrouped != nullptr) {
-      regroup(from, regrouped, pairs, interleaved);
-      from = {regrouped};
+template <typename T>
+void rotate_tile(const Rotation& rotation, const Stream& stream, Tile tile, T* room,
+                 bool any_kept) {
+  const int64_t begin = stream.offset;
+  const int64_t end = begin + (int64_t{2} * rotation.pairs);
+  copy_channels<T>(tile, 0, begin);
+  copy_channels<T>(tile, end, stream.width);
+  if (room != nullptr) {
+    for (Row& row : tile.rows) {
+      const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
+      regroup(from + begin, room + begin, rotation.pairs, rotation.write_interleaved);
+      row.from = std::exchange(room, room + whole_blocks(stream.width));
     }
-    if (HWY_UNLIKELY(row.place->token.action != Action::kRotate)) {
-      copy(from, to, 2 * pairs);
-    } else if (interleaved) {
-      Arithmetic<T, kRounding>::neighbours(from, to, row.place->table, pairs);
-    } else {
-      Arithmetic<T, kRounding>::halves(from, to, row.place->table, pairs, full_width);
+    tile.from_stride = 1;
+  }
+  for (size_t r = 0; any_kept && r < tile.rows.size(); ++r) {
+    if (tile.rows[r].place->token.action == Action::kRotate) continue;
+    copy_channels<T>({tile.rows.subspan(r, 1), tile.from_stride, tile.to_stride}, begin, end);
+  }
+  if constexpr (!kIsFloat<T>) {
+    if (rotation.rounding == Rounding::kStepwise) {
+      return choose_and_rotate_rows<T, Rounding::kStepwise>(rotation, tile, begin);
+    }
+    if (rotation.rounding == Rounding::kFp32TiesAway) {
+      return choose_and_rotate_rows<T, Rounding::kFp32TiesAway>(rotation, tile, begin);
     }
   }
+  choose_and_rotate_rows<T, Rounding::kFp32>(rotation, tile, begin);
 }
 
 }  // namespace
@@ -194,7 +269,12 @@ HWY_NOINLINE void rotate_rows(const Rotation& rotation, const Stream& stream, co
 Rotator::Rotator(const Pass& pass, Scratch& scratch) : pass_(pass) {
   const int pairs = pass.rotation.pairs;
   if (pass.rotation.read_interleaved != pass.rotation.write_interleaved) {
-    regrouped_ = scratch.take<float>(int64_t{2} * pairs);
+    int64_t bytes = 0;
+    for (int i = 0; i < pass.stream_count; ++i) {
+      const Stream& stream = pass.streams[i];
+      if (stream.rotate) bytes = std::max(bytes, tile_bytes(stream));
+    }
+    regrouped_ = scratch.take<std::byte>(bytes);
   }
   if (pass.positions.axes > 1) {
     axes_ = scratch.take<float>(whole_blocks(pairs));
@@ -209,25 +289,20 @@ int64_t Rotator::table_floats() const {
   return whole_blocks(rotation.pairs) * (rotation.write_interleaved || rotation.full_width ? 4 : 2);
 }
 
-void Rotator::prepare(std::span<const Place> places) const {
+void Rotator::prepare(std::span<const Place> places) {
   if (pass_.rotation.pairs == 0) return;
+  any_kept_ = std::ranges::any_of(
+      places, [](const Place& place) { return place.token.action == Action::kKeep; });
   with_type(pass_.dtype(), [&]<typename T>(T) HWY_ATTR {
-    if (pass_.rotation.write_interleaved) return prepare_tables<T, true>(pass_, places, axes_);
-    prepare_tables<T, false>(pass_, places, axes_);
+    if (pass_.rotation.write_interleaved)
+      return choose_and_prepare_tables<T, true>(pass_, places, axes_);
+    choose_and_prepare_tables<T, false>(pass_, places, axes_);
   });
 }
 
 void Rotator::rotate(const Stream& stream, const Tile& tile) const {
-  const Rotation& rotation = pass_.rotation;
   with_type(pass_.dtype(), [&]<typename T>(T) HWY_ATTR {
-    auto* kernel = rotate_rows<T, Rounding::kFp32>;
-    if constexpr (!kIsFloat<T>) {
-      if (rotation.rounding == Rounding::kStepwise) kernel = rotate_rows<T, Rounding::kStepwise>;
-      if (rotation.rounding == Rounding::kFp32TiesAway) {
-        kernel = rotate_rows<T, Rounding::kFp32TiesAway>;
-      }
-    }
-    kernel(rotation, stream, tile, static_cast<T*>(regrouped_));
+    rotate_tile(pass_.rotation, stream, tile, static_cast<T*>(regrouped_), any_kept_);
   });
 }
 

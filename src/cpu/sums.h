@@ -27,28 +27,40 @@ HWY_INLINE Vec fold_half(Block* partials) {
 }
 
 // The two halves of the partials of columns [begin, end), each folded down to one vector.
-template <typename T, typename Term>
+template <typename T, bool kRegular, typename Term>
 HWY_INLINE Block fold(int64_t begin, int64_t end, bool dense, const Term& term) {
   Block partials[kPartialBlocks];
-  HWY_UNROLL(8)
-  for (int i = 0; i < kPartialBlocks; ++i) partials[i] = splat(0);
-  for (; dense && begin + kPartials <= end; begin += kPartials) {
+  if (kRegular && HWY_LIKELY(begin + kPartials <= end)) {
     HWY_UNROLL(8)
-    for (int i = 0; i < kPartialBlocks; ++i) {
-      partials[i] = partials[i] + term(begin + (i * kBlock), Whole{});
+    for (int i = 0; i < kPartialBlocks; ++i) partials[i] = term(begin + (i * kBlock), Whole{});
+    for (begin += kPartials; begin + kPartials <= end; begin += kPartials) {
+      HWY_UNROLL(8)
+      for (int i = 0; i < kPartialBlocks; ++i) {
+        partials[i] = partials[i] + term(begin + (i * kBlock), Whole{});
+      }
     }
-  }
-  if (begin < end) {
-    // A copy that is indexed at run time, so that the partials above stay in registers.
-    Block rest[kPartialBlocks];
+  } else {
     HWY_UNROLL(8)
-    for (int i = 0; i < kPartialBlocks; ++i) rest[i] = partials[i];
-    for_blocks(end - begin, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      Block& partial = rest[static_cast<uint64_t>(i) / kBlock % kPartialBlocks];
+    for (int i = 0; i < kPartialBlocks; ++i) partials[i] = splat(0);
+  }
+  if constexpr (!kRegular) {
+    for_blocks<false>(end - begin, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      Block& partial = partials[static_cast<uint64_t>(i) / kBlock % kPartialBlocks];
       partial = partial + term(begin + i, extent);
     });
+  } else if (begin < end) {
+    // Every index is a constant, so that the partials stay in registers.
+    const int64_t whole = (end - begin) & -kBlock;
+    Block last = splat(0);
+    if (begin + whole < end) last = term(begin + whole, Tail{end - begin - whole});
     HWY_UNROLL(8)
-    for (int i = 0; i < kPartialBlocks; ++i) partials[i] = rest[i];
+    for (int i = 0; i < kPartialBlocks; ++i) {
+      if (i + 1 == kPartialBlocks || i * kBlock == whole) {
+        partials[i] = partials[i] + last;
+        break;
+      }
+      partials[i] = partials[i] + term(begin + (i * kBlock), Whole{});
+    }
   }
   return {fold_half<T>(partials), fold_half<T>(partials + (kPartialBlocks / 2))};
 }
@@ -58,14 +70,15 @@ class Folds {
  public:
   HWY_INLINE bool full() const { return count_ == kLanes; }
   HWY_INLINE bool empty() const { return count_ == 0; }
-  HWY_INLINE void add(Block folded) { rows_[count_++] = folded; }
+  HWY_INLINE void add(Block folded) { store(folded, rows_[count_++]); }
 
   // Lane i is the sum of row i, or zero past the last.
   HWY_NOINLINE Vec take() {
-    for (int64_t i = count_; i < kLanes; ++i) rows_[i] = splat(0);
+    for (int64_t i = count_; i < kLanes; ++i) store(splat(0), rows_[i]);
     count_ = 0;
     const Block halves = merge<1>(0);
-    return halves.first + halves.second;
+    // Partials start from +0, which only matters to a sum of nothing but -0.
+    return halves.first + halves.second + hn::Zero(kF32);
   }
 
  private:
@@ -73,7 +86,7 @@ class Folds {
   template <int kStep>
   HWY_INLINE Block merge(int first) const {
     if constexpr (kStep == kLanes) {
-      return rows_[first];
+      return load(rows_[first]);
     } else {
       const Block a = merge<2 * kStep>(first);
       const Block b = merge<2 * kStep>(first + kStep);
@@ -83,20 +96,27 @@ class Folds {
     }
   }
 
-  Block rows_[kLanes];
+  HWY_ALIGN float rows_[kLanes][kBlock];
   int64_t count_ = 0;
 };
 
-HWY_NOINLINE inline Block fold_floats(Line<float> terms, int64_t count) {
-  return fold<float>(0, count, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-    return load(terms, i, extent);
+template <bool kRegular>
+HWY_INLINE Block fold_floats(float* terms, int64_t count) {
+  return fold<float, kRegular>(0, count, true, [terms](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    return load(Line<float>{terms}, i, extent);
   });
 }
 
-inline float sum_floats(float* terms, int64_t count) {
-  Folds folds;
-  folds.add(fold_floats({terms}, count));
-  return hn::GetLane(folds.take());
+// The sum of one row, without the cost of a full set of Folds.
+HWY_INLINE float finish_fold(Block halves) {
+  // Interleaved, the halves share one vector, whose upper half is then added to its lower.
+  const Block zipped = zip<float>(halves.first, halves.second);
+  Vec both = zipped.first + zipped.second;
+  HWY_UNROLL(4)
+  for (int64_t lanes = kLanes / 2; lanes > 1; lanes /= 2) {
+    both = both + hn::SlideDownLanes(kF32, both, lanes);
+  }
+  return hn::GetLane(both + hn::Reverse2(kF32, both) + hn::Zero(kF32));
 }
 
 // The sum of a wide row, given its segments in order.
@@ -109,7 +129,7 @@ class WideSum {
 
   float total() {
     if (!folds_.empty()) flush();
-    return sum_floats(partials_, kPartials);
+    return finish_fold(fold_floats<true>(partials_, kPartials));
   }
 
  private:
@@ -125,30 +145,36 @@ class WideSum {
 };
 
 // Heads may lie anywhere and need not end where a segment does, so their terms are lined up first.
-template <typename T, typename TermOf>
+template <typename T, bool kRegular, typename TermOf>
 HWY_NOINLINE float sum_across(std::span<const Row> rows, int64_t width, bool dense,
                               const TermOf& term_of) {
-  HWY_ALIGN float terms[kNarrowWidth + (2 * kBlock)];
+  constexpr int64_t kRun = kNarrowWidth;
+  HWY_ALIGN float terms[kNarrowWidth + kRun + kBlock];
   int64_t count = 0;
   WideSum sum;
   const auto add_segments = [&](int64_t end) HWY_ATTR {
     for (int64_t i = 0; i < end; i += kSegment) {
-      sum.add(fold_floats({terms + i}, std::min<int64_t>(kSegment, end - i)));
+      sum.add(fold_floats<kRegular>(terms + i, std::min<int64_t>(kSegment, end - i)));
     }
   };
   for (const Row& row : rows) {
     const auto term = term_of(row);
-    for_blocks(width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      store(reorder<T, float>(term(i, extent)), terms + count);
-      count += std::min(kBlock, width - i);
-      if (HWY_UNLIKELY(count > kNarrowWidth)) {
-        add_segments(kNarrowWidth);
-        store(load(terms + kNarrowWidth), terms);
-        count -= kNarrowWidth;
+    for (int64_t begin = 0; begin < width; begin += kRun) {
+      const int64_t run = std::min(kRun, width - begin);
+      for_blocks<kRegular>(run, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+        store(reorder<T, float>(term(begin + i, extent)), terms + count + i);
+      });
+      count += run;
+      if (count > kNarrowWidth) {
+        const int64_t done = count / kSegment * kSegment;
+        add_segments(done);
+        std::copy(terms + done, terms + count, terms);
+        count -= done;
       }
-    });
+    }
   }
-  if (width * std::ssize(rows) <= kNarrowWidth) return sum_floats(terms, count);
+  if (width * std::ssize(rows) <= kNarrowWidth)
+    return finish_fold(fold_floats<kRegular>(terms, count));
   add_segments(count);
   return sum.total();
 }
@@ -156,40 +182,43 @@ HWY_NOINLINE float sum_across(std::span<const Row> rows, int64_t width, bool den
 // One value for each row of a tile, or one for all of them.
 class PerRow {
  public:
-  explicit PerRow(bool shared) : mask_(shared ? 0 : -1) {}
+  explicit PerRow(bool shared) : mask_(shared ? 0 : SIZE_MAX) {}
 
   bool shared() const { return mask_ == 0; }
   float* data() { return values_; }
-  float operator[](int64_t row) const { return values_[row & mask_]; }
+  float operator[](size_t row) const { return values_[row & mask_]; }
 
  private:
   HWY_ALIGN float values_[kTileRows] = {};
-  int64_t mask_;
+  size_t mask_;
 };
 
-template <typename T, typename TermOf>
+template <typename T, bool kRegular, typename TermOf>
 HWY_INLINE void sum_rows(std::span<const Row> rows, int64_t width, bool dense,
                          const TermOf& term_of, PerRow& result) {
   float* sums = result.data();
-  if (result.shared() && rows.size() > 1) {
-    *sums = sum_across<T>(rows, width, dense, term_of);
-  } else if (width > kNarrowWidth) {
-    for (const Row& row : rows) {
-      const auto term = term_of(row);
+  if (result.shared() && rows.size() > 1 &&
+      (width % kSegment != 0 || width * std::ssize(rows) <= kNarrowWidth)) {
+    *sums = sum_across<T, kRegular>(rows, width, dense, term_of);
+  } else if (width > kNarrowWidth || (result.shared() && rows.size() > 1)) {
+    const size_t rows_in_sum = result.shared() ? rows.size() : 1;
+    for (size_t first = 0; first < rows.size(); first += rows_in_sum) {
       WideSum sum;
-      for (int64_t i = 0; i < width; i += kSegment) {
-        sum.add(fold<T>(i, std::min(i + kSegment, width), dense, term));
+      for (const Row& row : rows.subspan(first, rows_in_sum)) {
+        const auto term = term_of(row);
+        for (int64_t i = 0; i < width; i += kSegment) {
+          sum.add(fold<T, kRegular>(i, std::min(i + kSegment, width), dense, term));
+        }
       }
       *sums++ = sum.total();
     }
   } else {
     Folds folds;
-    for (const Row& row : rows) {
-      folds.add(fold<T>(0, width, dense, term_of(row)));
-      if (folds.full() || &row == &rows.back()) {
-        hn::StoreU(folds.take(), kF32, sums);
-        sums += kLanes;
+    for (size_t first = 0; first < rows.size(); first += kLanes) {
+      for (const Row& row : rows.subspan(first, std::min<size_t>(kLanes, rows.size() - first))) {
+        folds.add(fold<T, kRegular>(0, width, dense, term_of(row)));
       }
+      hn::StoreU(folds.take(), kF32, sums + first);
     }
   }
 }

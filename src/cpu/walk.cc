@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kTileBytes = 8 << 10;
 constexpr int64_t kTableFloats = 4 << 10;
 constexpr int64_t kMostPlaces = 32;
+constexpr int64_t kMostTilesAhead = 4;
 
 bool is_written(const Stream& stream, const Token& token) {
   return token.action != Action::kSkip && (token.cached || !stream.to_cache);
@@ -52,7 +53,7 @@ std::span<const Place> Walk::next_tokens() {
   for (Place& place : places_) {
     place.b = b_;
     place.s = s_;
-    if (has_indices) place.token = locate(pass_, b_, s_);
+    if (has_indices) new (&place.token) Token(locate(pass_, b_, s_));
     if (++s_ == pass_.tokens) {
       s_ = 0;
       ++b_;
@@ -69,6 +70,16 @@ void Walk::begin(const Stream& stream) {
                 !stream.norm.across_heads;
   place_ = 0;
   head_ = heads_.begin;
+  const int64_t heads = heads_.end - heads_.begin;
+  const bool long_tokens = heads > kMostTilesAhead * capacity_;
+  heads_ahead_ = head_major_ ? 1 : long_tokens ? capacity_ : 0;
+  tokens_ahead_ = heads_ahead_ != 0    ? 0
+                  : heads >= capacity_ ? 1
+                                       : capacity_ / std::max<int64_t>(heads, 1);
+}
+
+Address Walk::ahead(const View& view) const {
+  return static_cast<Address>(view.offset(0, tokens_ahead_, heads_ahead_)) * element_size(view);
 }
 
 Tile Walk::next_tile() {
@@ -77,6 +88,7 @@ Tile Walk::next_tile() {
   const View out = stream.out;
   const int64_t in_size = element_size(in);
   const int64_t out_size = element_size(out);
+  const Address in_ahead = ahead(in);
   Row* row = rows_;
   Row* const end = rows_ + capacity_;
 
@@ -87,7 +99,9 @@ Tile Walk::next_tile() {
     char* from = static_cast<char*>(in.data) + (in.offset(place.b, place.s, head) * in_size);
     char* to = static_cast<char*>(out.data) + (target * out_size);
     for (int64_t i = 0; i < count; ++i) {
-      *row++ = {from + (i * in.head * in_size), to + (i * out.head * out_size), &place, head + i};
+      char* input = from + (i * in.head * in_size);
+      *row++ = {input, to + (i * out.head * out_size), address_of(input) + in_ahead, &place,
+                head + i};
     }
   };
 
@@ -114,7 +128,10 @@ Tile Walk::next_tile() {
   }
   place_ = place;
   head_ = head;
-  return {.rows = {rows_, row}, .from_stride = in.channel, .to_stride = out.channel};
+  return {.rows = {rows_, row},
+          .from_stride = in.channel,
+          .to_stride = out.channel,
+          .to_ahead = ahead(out)};
 }
 
 }  // namespace rk::cpu

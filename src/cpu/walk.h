@@ -49,10 +49,16 @@ struct Place {
   float* table = nullptr;  // room for the token's cosines and sines
 };
 
+// An address that may lie outside every tensor.
+using Address = uintptr_t;
+
+inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+
 // One head of one token.
 struct Row {
-  void* from;  // the row's latest values
-  void* to;    // where the next stage puts them
+  void* from;    // the row's latest values
+  void* to;      // where the next stage puts them
+  Address next;  // an input row of a later tile
   const Place* place;
   int64_t head;
 
@@ -63,6 +69,7 @@ struct Tile {
   std::span<Row> rows;
   int64_t from_stride = 1;  // between channels
   int64_t to_stride = 1;
+  Address to_ahead = 0;  // from a row's `to` to that of a later tile
 
   bool dense() const { return from_stride == 1 && to_stride == 1; }
 
@@ -88,6 +95,8 @@ class Walk {
 
   // Starts on one stream of those tokens.
   void begin(const Stream& stream);
+  // The distance from a row of `view` to one that is reached a tile or two later.
+  Address ahead(const View& view) const;
   // Its rows go from the stream's `in` to its `out`. They are empty at the end.
   Tile next_tile();
 
@@ -104,6 +113,8 @@ class Walk {
   Interval heads_;
   int64_t capacity_ = 0;
   bool head_major_ = false;
+  int64_t tokens_ahead_ = 0;
+  int64_t heads_ahead_ = 0;
   size_t place_ = 0;
   int64_t head_ = 0;
 };

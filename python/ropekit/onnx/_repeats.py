@@ -1,0 +1,147 @@
+"""Removes the repetition of key and value heads, which copies the whole cache on every step.
+
+The Attention operator reads grouped heads as they are. A MatMul does once the query heads that
+share a key head are seen as more rows of one matrix.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ropekit.onnx._editor import Editor
+from ropekit.onnx._facts import Facts, attribute
+from ropekit.onnx._graph import (
+    NearMiss,
+    any_reader,
+    is_op,
+    only_reader,
+    operand,
+    other_operand,
+    producer,
+    require,
+    require_private,
+    scalar,
+)
+
+_WHAT = "repetition of KV heads"
+
+
+@dataclass(frozen=True)
+class Repeat:
+    nodes: tuple[ir.Node, ...]
+    x: ir.Value  # [batch, groups, tokens, width]
+    result: ir.Value  # [batch, heads, tokens, width]
+    groups: int
+    heads: int
+
+
+def remove_repeats(editor: Editor) -> None:
+    for expand in editor.nodes():
+        if not is_op(expand, "Expand") or expand.graph is None:
+            continue
+        try:
+            if (repeat := _match(expand, editor.facts)) is None:
+                continue
+            if attention := only_reader(repeat.result, "Attention"):
+                _group_attention(attention, editor)
+            else:
+                _group_product(repeat, editor)
+        except NearMiss as reason:
+            editor.leave(_WHAT, expand, reason)
+
+
+def _match(expand: ir.Node | None, facts: Facts) -> Repeat | None:
+    """Reshape(Expand(Unsqueeze(x)))"""
+    widen = expand and producer(expand.inputs[0], "Unsqueeze", "Reshape")
+    merge = expand and any_reader(expand.outputs[0], "Reshape")
+    if expand is None or widen is None or merge is None:
+        return None
+    x, result = operand(widen), merge.outputs[0]
+    dims, expanded = facts.dims(x), facts.dims(expand.outputs[0])
+    if len(dims) != 4 or len(expanded) != 5 or facts.dims(widen.outputs[0])[2:3] != (1,):
+        return None
+    batch, groups, tokens, width = dims
+    copies = expanded[2]
+    require(
+        isinstance(groups, int)
+        and isinstance(copies, int)
+        and facts.dims(widen.outputs[0]) == (batch, groups, 1, tokens, width)
+        and expanded == (batch, groups, copies, tokens, width)
+        and facts.dims(result) == (batch, groups * copies, tokens, width),
+        "its sizes are not known to be those of a plain repetition",
+    )
+    require_private((widen, expand, merge), result)
+    return Repeat((widen, expand, merge), x, result, groups, groups * copies)
+
+
+def _group_attention(attention: ir.Node, editor: Editor) -> None:
+    merges = [producer(value, "Reshape") for value in attention.inputs[1:3]]
+    k, v = (_match(m and producer(m.inputs[0], "Expand"), editor.facts) for m in merges)
+    if k is None or v is None or k.groups != v.groups:
+        raise NearMiss("keys and values are not repeated alike")
+    require(
+        all(only_reader(repeat.result, "Attention") for repeat in (k, v)),
+        "the repeated heads are also used elsewhere",
+    )
+    require(
+        not any(attention.inputs[4:6]) and not any(out.name for out in attention.outputs[1:3]),
+        "its Attention keeps a cache of the repeated heads",
+    )
+    if "kv_num_heads" in attention.attributes:
+        attention.attributes.add(ir.AttrInt64("kv_num_heads", k.groups))
+    for index, repeat in ((1, k), (2, v)):
+        attention.replace_input_with(index, repeat.x)
+        editor.fused(_WHAT, repeat.nodes[1], "removed; Attention reads grouped heads")
+        editor.discard(repeat.nodes)
+
+
+def _group_product(repeat: Repeat, editor: Editor) -> None:
+    facts = editor.facts
+    transposition = _transposition(repeat.result, facts)
+    nodes = [*repeat.nodes, *transposition]
+    scaling = only_reader(nodes[-1].outputs[0], "Mul")
+    scale = scaling and other_operand(scaling, nodes[-1].outputs[0])
+    if scaling is not None and facts[scale].dims in ((), (1,)):
+        nodes.append(scaling)
+    product = only_reader(nodes[-1].outputs[0], "MatMul")
+    if product is None or product.inputs[0] is nodes[-1].outputs[0]:
+        raise NearMiss("its only reader is not an Attention node or a MatMul")
+    left = operand(product)
+    dims = facts.dims(left)
+    require(len(dims) == 4 and dims[1] == repeat.heads, "the MatMul's other side has other heads")
+
+    # Scaling and transposition stay next to the MatMul, where ONNX Runtime folds them into it.
+    right = repeat.x
+    if transposition:
+        right = editor.add(product, "Transpose", right, perm=[0, 1, 3, 2])
+    if scale is not None:
+        right = editor.add(product, "Mul", right, scale)
+    scaled = producer(left, "Mul")
+    if scaled is not None and scalar(scaled.inputs[1]) is not None:
+        rows = editor.add(product, "Reshape", operand(scaled), [0, repeat.groups, -1, 0])
+        rows = editor.add(product, "Mul", rows, operand(scaled, 1))
+    else:
+        rows = editor.add(product, "Reshape", left, [0, repeat.groups, -1, 0])
+    grouped = editor.add(product, "MatMul", rows, right)
+    result = editor.add(product, "Reshape", grouped, [0, repeat.heads, -1, 0])
+    editor.fused(_WHAT, repeat.nodes[1], "removed; MatMul reads grouped heads")
+    editor.replace({product.outputs[0]: result}, nodes)
+
+
+def _transposition(x: ir.Value, facts: Facts) -> list[ir.Node]:
+    """The nodes that swap the last two axes: a Transpose, or the same on a rank-3 view."""
+    direct = only_reader(x, "Transpose")
+    if direct is not None:
+        return [direct] if list(attribute(direct, "perm", ())) == [0, 1, 3, 2] else []
+    flatten = only_reader(x, "Reshape")
+    swap = flatten and only_reader(flatten.outputs[0], "Transpose")
+    restore = swap and only_reader(swap.outputs[0], "Reshape")
+    if flatten is None or swap is None or restore is None:
+        return []
+    batch, heads, tokens, width = facts.dims(x)
+    swaps = (
+        facts.dims(flatten.outputs[0])[1:] == (tokens, width)
+        and list(attribute(swap, "perm", ())) == [0, 2, 1]
+        and facts.dims(restore.outputs[0]) == (batch, heads, width, tokens)
+    )
+    return [flatten, swap, restore] if swaps else []

@@ -1,0 +1,73 @@
+"""The rewriter's stages, in order."""
+
+import re
+
+import onnx_ir as ir
+
+from ropekit.onnx._capture import capture_blockers
+from ropekit.onnx._editor import DOMAIN, DOMAIN_VERSION, Editor
+from ropekit.onnx._graph import is_op
+from ropekit.onnx._heads import fuse_heads
+from ropekit.onnx._named import lower_opset, schema_of, take_named
+from ropekit.onnx._norms import find_norms, fuse_norm
+from ropekit.onnx._repeats import remove_repeats
+from ropekit.onnx._report import Finding, Report
+
+CLAIMS = ("faster", "all")
+_OLDEST_OPSET = 13  # function bodies share the model's opset
+
+
+def parse_device(device: object) -> tuple[str, int | None]:
+    found = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
+    if found is None:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    return found[0].partition(":")[0], int(found[1]) if found[1] else None
+
+
+def rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
+    """Changes `model` in place."""
+    if claim not in CLAIMS:
+        raise ValueError(f"claim must be 'faster' or 'all', got {claim!r}")
+    if (version := model.opset_imports.get(DOMAIN, DOMAIN_VERSION)) != DOMAIN_VERSION:
+        raise ValueError(
+            f"the model uses version {version} of ropekit's operators, and this release has "
+            f"version {DOMAIN_VERSION}: upgrade ropekit"
+        )
+    opset = model.opset_imports.setdefault("", _OLDEST_OPSET)
+    editor = Editor(model, claim, None if device is None else parse_device(device)[0])
+    if opset < _OLDEST_OPSET:
+        reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
+        editor.report.left.append(Finding("the whole model", model.graph.name or "graph", reason))
+    else:
+        lowered = lower_opset(editor)
+        _remove_identities(editor)
+        norms = find_norms(editor)
+        fuse_heads(editor, norms)
+        for norm in norms.values():
+            fuse_norm(norm, editor)
+        remove_repeats(editor)
+        take_named(editor, lowered)
+        _report_functions(editor)
+        model.graph.sort()
+    editor.report.capture_blockers = capture_blockers(editor)
+    return editor.report
+
+
+def _remove_identities(editor: Editor) -> None:
+    """The TorchScript exporter leaves Casts to the same type in the middle of every pattern."""
+    for node in editor.nodes():
+        if is_op(node, "Cast", "Identity") and not node.outputs[0].is_graph_output():
+            dtype = editor.facts[node.inputs[0]].dtype
+            if dtype is not None and dtype == editor.facts[node.outputs[0]].dtype:
+                editor.bypass(node)
+
+
+def _report_functions(editor: Editor) -> None:
+    """Another library may have a kernel for a function, so none is inlined."""
+    for function in editor.model.functions.values():
+        if function.domain != DOMAIN:
+            for node in function:
+                if schema_of(node) is not None or is_op(node, "ReduceMean", "Neg"):
+                    reason = "functions are not entered; inline it with onnx.inliner first"
+                    editor.leave(f"function {function.name}", node, reason)
+                    break

@@ -1,0 +1,69 @@
+// rms_norm(x, weight?, residual?) -> y, sum?
+
+#include "onnxruntime/operator.h"
+
+namespace rk::ort {
+namespace {
+
+enum Input { kX, kWeight, kResidual, kInputs };
+
+class RmsNorm final : public Kernel {
+ public:
+  explicit RmsNorm(const Attributes& attributes)
+      : norm_(read_norm(attributes)), width_(attributes.integer("width", 0)) {
+    require(width_ >= 0, "width must not be negative, got ", width_);
+  }
+
+  void infer(Shapes& shapes) const override {
+    const auto x = shapes.input(kX);
+    if (!x) return;
+    shapes.set_output(0, x->type, x->dims);
+    if (shapes.input(kResidual)) shapes.set_output(1, x->type, x->dims);
+  }
+
+  void compute(Run& run, uint32_t outputs) const override {
+    const DLTensor* residual = run.input(kResidual);
+    const Shape shape = shape_of(*run.input(kX));
+    require((residual != nullptr) == (outputs == 0b11),
+            "the input residual and the output sum go together, got only one of them");
+    rk_rms_norm_args args{.x = run.input(kX),
+                          .out = run.allocate(0, shape),
+                          .norm = norm_,
+                          .residual = residual,
+                          .sum = residual != nullptr ? run.allocate(1, shape) : nullptr};
+    args.norm.weight = run.input(kWeight);
+
+    int64_t runs[2] = {1, width_};
+    DLTensor x, out;
+    if (width_ > 0) {
+      require(residual == nullptr, "width must be 0 with a residual, got ", width_);
+      require(!shape.empty() && shape.back() % width_ == 0,
+              "the last axis of x must be a multiple of width ", width_, ", got ", Sizes{shape});
+      for (const int64_t size : shape) runs[0] *= size;
+      runs[0] /= width_;
+      x = *args.x;
+      out = *args.out;
+      x.ndim = out.ndim = 2;
+      x.shape = out.shape = runs;
+      args.x = &x;
+      args.out = &out;
+    }
+    check(rk_rms_norm(&args, run.context()));
+  }
+
+ private:
+  rk_norm norm_;
+  int64_t width_;
+};
+
+}  // namespace
+
+Operator rms_norm_operator() {
+  return {.name = "rms_norm",
+          .inputs = kInputs,
+          .optional_inputs = 1U << kWeight | 1U << kResidual,
+          .outputs = {kAnyType, kAnyType},
+          .create = [](const Attributes& given) { return std::make_unique<RmsNorm>(given); }};
+}
+
+}  // namespace rk::ort

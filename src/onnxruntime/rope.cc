@@ -1,0 +1,238 @@
+// rope(q, cos, sin, position_ids?, q_weight?, k?, k_weight?, v?, past_key?, past_value?)
+//   -> q, k or present_key?, present_value?
+
+#include <algorithm>
+
+#include "onnxruntime/operator.h"
+
+namespace rk::ort {
+namespace {
+
+enum Input { kQ, kCos, kSin, kPositions, kQWeight, kK, kKWeight, kV, kPastKey, kPastValue, kInputs };
+static_assert(kInputs <= kMaxInputs);
+
+// Batch, Sequence, Number of heads, head Dimension; H is N * D.
+enum class Layout : uint8_t { kBSH, kBSND, kBNSD };
+
+Layout read_layout(const Attributes& attributes, const char* name) {
+  const std::string text = attributes.text(name, "BSH");
+  if (text == "BSH") return Layout::kBSH;
+  if (text == "BSND") return Layout::kBSND;
+  require(text == "BNSD", name, " must be BSH, BSND or BNSD, got '", text, "'");
+  return Layout::kBNSD;
+}
+
+template <typename Size>
+struct Extent {
+  Size batch, tokens, heads, width;
+
+  // The first rank(layout) entries are the tensor's shape.
+  std::array<Size, 4> shape(Layout layout) const {
+    if (layout == Layout::kBSH) return {batch, tokens, heads * width};
+    if (layout == Layout::kBSND) return {batch, tokens, heads, width};
+    return {batch, heads, tokens, width};
+  }
+};
+
+constexpr size_t rank(Layout layout) { return layout == Layout::kBSH ? 3 : 4; }
+
+// A tensor with sizes and strides of its own.
+class View {
+ public:
+  const DLTensor* set(const DLTensor& tensor, std::initializer_list<int64_t> shape,
+                      std::initializer_list<int64_t> strides, int64_t first = 0) {
+    std::ranges::copy(shape, shape_);
+    std::ranges::copy(strides, strides_);
+    tensor_ = tensor;
+    tensor_.ndim = static_cast<int32_t>(shape.size());
+    tensor_.shape = shape_;
+    tensor_.strides = strides_;
+    tensor_.byte_offset = first * tensor.dtype.bits / 8;
+    return &tensor_;
+  }
+
+  // As [batch, tokens, heads, width]. A head-major tensor may hold `before` earlier tokens.
+  const DLTensor* set(const DLTensor& tensor, Layout layout, const Extent<int64_t>& e,
+                      int64_t before = 0) {
+    const int64_t total = before + e.tokens;
+    const int64_t token = layout == Layout::kBNSD ? e.width : e.heads * e.width;
+    const int64_t head = layout == Layout::kBNSD ? total * e.width : e.width;
+    return set(tensor, {e.batch, e.tokens, e.heads, e.width},
+               {total * e.heads * e.width, token, head, 1}, before * token);
+  }
+
+ private:
+  DLTensor tensor_;
+  int64_t shape_[4];
+  int64_t strides_[4];
+};
+
+class Rope final : public Kernel {
+ public:
+  explicit Rope(const Attributes& attributes)
+      : norm_(read_norm(attributes)),
+        normalise_(attributes.flag("norm")),
+        width_(attributes.integer("head_size", 0)),
+        rotated_(attributes.integer("rotary_dim", width_)),
+        from_(read_layout(attributes, "input_layout")),
+        to_(read_layout(attributes, "output_layout")),
+        rotation_{.pairing = attributes.flag("interleaved"),
+                  .rounding = attributes.flag("stepwise"),
+                  .bad_position = attributes.flag("bad_position")} {
+    require(width_ > 0 && width_ <= INT32_MAX, "head_size must be from 1 to 2^31 - 1, got ", width_);
+    require(rotated_ > 0 && rotated_ <= width_ && rotated_ % 2 == 0,
+            "rotary_dim must be even and from 2 to head_size ", width_, ", got ", rotated_);
+  }
+
+  void infer(Shapes& shapes) const override {
+    for (size_t i = 0; i < std::size(kOperands); ++i) {
+      const auto in = shapes.input(kOperands[i].input);
+      if (!in || in->dims.size() != rank(from_)) continue;
+      const Dims& dims = in->dims;
+      Extent<Dim> e{dims[0], dims[1], dims[2], {width_}};
+      if (from_ == Layout::kBNSD) std::swap(e.tokens, e.heads);
+      if (from_ == Layout::kBSH) e.heads = {dims[2].size < 0 ? -1 : dims[2].size / width_};
+      if (const auto past = shapes.input(kOperands[i].past)) {
+        if (past->dims.size() != 4) continue;
+        e.tokens = past->dims[2] + e.tokens;
+      }
+      const auto shape = e.shape(to_);
+      shapes.set_output(i, in->type, {shape.begin(), shape.begin() + rank(to_)});
+    }
+  }
+
+  void compute(Run& run, uint32_t outputs) const override {
+    check_presence(run, outputs);
+    rk_rope_args fresh{.rotation = rotation_};
+    rk_operand* const operands[] = {&fresh.q, &fresh.k, &fresh.v};
+    rk_norm norms[] = {norm_, norm_};
+    View views[3][4];
+    rk_operand earlier[3] = {};
+    for (size_t i = 0; i < std::size(kOperands); ++i) {
+      const Operand& operand = kOperands[i];
+      const DLTensor* in = run.input(operand.input);
+      if (in == nullptr) continue;
+      const Extent<int64_t> e = extent_of(*in, operand.name);
+      const DLTensor* past = operand.past != kInputs ? run.input(operand.past) : nullptr;
+      const int64_t before = past != nullptr ? cached_tokens(*past, e, operand.name) : 0;
+      const auto shape = Extent{e.batch, before + e.tokens, e.heads, e.width}.shape(to_);
+      const DLTensor& out = *run.allocate(i, {shape.data(), rank(to_)});
+      *operands[i] = {views[i][0].set(*in, from_, e), views[i][1].set(out, to_, e, before)};
+      if (normalise_ && operand.weight != kInputs) {
+        norms[i].weight = run.input(operand.weight);
+        operands[i]->norm = &norms[i];
+      }
+      if (before > 0) {
+        // Each head's earlier tokens as a batch row, so that the copy walks memory in order.
+        const auto rows = {e.batch * e.heads, before, int64_t{1}, width_};
+        earlier[i] = {views[i][2].set(*past, rows, {before * width_, width_, width_, 1}),
+                      views[i][3].set(out, rows, {shape[2] * width_, width_, width_, 1})};
+      }
+    }
+    View tables[3];
+    set_tables(run, *fresh.q.in, fresh.rotation, tables);
+    check(rk_rope(&fresh, run.context()));
+    copy(earlier[1], earlier[2], run);
+  }
+
+ private:
+  struct Operand {
+    const char* name;
+    Input input, weight, past;  // kInputs where there is none
+  };
+  static constexpr Operand kOperands[] = {
+      {"q", kQ, kQWeight, kInputs}, {"k", kK, kKWeight, kPastKey}, {"v", kV, kInputs, kPastValue}};
+
+  void check_presence(const Run& run, uint32_t outputs) const {
+    const auto has = [&](Input input) { return run.input(input) != nullptr; };
+    require(has(kK) || !(has(kKWeight) || has(kPastKey) || has(kV)),
+            "k_weight, past_key and v need k, which is absent");
+    require(has(kV) == has(kPastValue), "v and past_value go together, got only one of them");
+    require(normalise_ || !(has(kQWeight) || has(kKWeight)), "weights need norm=1, got norm=0");
+    require(to_ == Layout::kBNSD || !(has(kPastKey) || has(kPastValue)),
+            "past_key and past_value need output_layout=BNSD");
+    require(outputs == (1U | (has(kK) ? 2U : 0U) | (has(kV) ? 4U : 0U)),
+            "the node must have one output for each of q, k and v that it is given");
+  }
+
+  Extent<int64_t> extent_of(const DLTensor& tensor, const char* name) const {
+    const Shape s = shape_of(tensor);
+    if (from_ == Layout::kBSH) {
+      require(s.size() == 3 && s[2] % width_ == 0, name, " must be [batch, tokens, heads * ", width_,
+              "], got ", Sizes{s});
+      return {s[0], s[1], s[2] / width_, width_};
+    }
+    require(s.size() == 4 && s[3] == width_, name, " must have rank 4 and end in head_size ", width_,
+            ", got ", Sizes{s});
+    return from_ == Layout::kBSND ? Extent{s[0], s[1], s[2], s[3]} : Extent{s[0], s[2], s[1], s[3]};
+  }
+
+  static int64_t cached_tokens(const DLTensor& past, const Extent<int64_t>& e, const char* name) {
+    const Shape s = shape_of(past);
+    require(s.size() == 4 && s[0] == e.batch && s[1] == e.heads && s[3] == e.width, "the past of ",
+            name, " must be [", e.batch, ", ", e.heads, ", any, ", e.width, "], got ", Sizes{s});
+    return s[2];
+  }
+
+  // Only the first rotary_dim / 2 columns are read, so tables with repeated halves need no Slice.
+  void set_tables(const Run& run, const DLTensor& q, rk_rotation& rotation, View* views) const {
+    const DLTensor* positions = run.input(kPositions);
+    const int64_t pairs = rotated_ / 2;
+    const int64_t tokens = q.shape[1];
+    const auto table = [&](Input input, const char* name, View& view) {
+      const DLTensor& t = *run.input(input);
+      const Shape s = shape_of(t);
+      if (positions != nullptr) {
+        require(s.size() == 2 && s[1] >= pairs, name, " must be [rows, at least ", pairs, "], got ",
+                Sizes{s});
+        return view.set(t, {s[0], pairs}, {s[1], 1});
+      }
+      require(s.size() == 3 && (s[1] == tokens || s[1] == 1) && s[2] >= pairs, name,
+              " must be [batch or 1, ", tokens, " or 1, at least ", pairs, "], got ", Sizes{s});
+      return view.set(t, {s[0], tokens, pairs}, {s[1] * s[2], s[1] == tokens ? s[2] : 0, 1});
+    };
+    rotation.cos = table(kCos, "cos", views[0]);
+    rotation.sin = table(kSin, "sin", views[1]);
+    if (positions == nullptr) return;
+    if (positions->ndim == 2) {
+      rotation.positions.ids = positions;
+      return;
+    }
+    require(positions->ndim == 0 || (positions->ndim == 1 && positions->shape[0] == 1),
+            "position_ids must be [batch, tokens] or one start, got ", Sizes{shape_of(*positions)});
+    rotation.positions.starts = views[2].set(*positions, {1}, {1});
+  }
+
+  // A pass without tables copies. Keys and values share one, if they are as many.
+  static void copy(const rk_operand& keys, const rk_operand& values, const Run& run) {
+    if (keys.in != nullptr && values.in != nullptr &&
+        std::ranges::equal(shape_of(*keys.in), shape_of(*values.in))) {
+      const rk_rope_args both{.q = keys, .k = values};
+      return check(rk_rope(&both, run.context()));
+    }
+    for (const rk_operand& operand : {keys, values}) {
+      const rk_rope_args one{.q = operand};
+      if (operand.in != nullptr) check(rk_rope(&one, run.context()));
+    }
+  }
+
+  rk_norm norm_;
+  bool normalise_;
+  int64_t width_;
+  int64_t rotated_;
+  Layout from_;
+  Layout to_;
+  rk_rotation rotation_;
+};
+
+}  // namespace
+
+Operator rope_operator() {
+  return {.name = "rope",
+          .inputs = kInputs,
+          .optional_inputs = ~(1U << kQ | 1U << kCos | 1U << kSin),
+          .outputs = {kAnyType, kAnyType, kAnyType},
+          .create = [](const Attributes& given) { return std::make_unique<Rope>(given); }};
+}
+
+}  // namespace rk::ort

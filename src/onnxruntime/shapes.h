@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "onnxruntime/api.h"
+
+namespace rk::ort {
+
+// A size when the session is created: a number, a symbol, or (with neither) unknown.
+struct Dim {
+  int64_t size = -1;
+  std::string symbol;
+
+  bool known() const { return size >= 0 || !symbol.empty(); }
+};
+
+Dim operator+(const Dim& a, const Dim& b);
+Dim operator*(const Dim& a, const Dim& b);
+
+using Dims = std::vector<Dim>;
+
+// Shape inference for one node. Its failures are ignored, so kernels validate again.
+class Shapes {
+ public:
+  struct Input {
+    ElementType type;
+    Dims dims;  // empty for a scalar and for an unknown rank, which ONNX Runtime reports alike
+  };
+
+  Shapes(const OrtApi& api, OrtShapeInferContext* node) : api_(api), node_(node) {}
+
+  std::optional<Input> input(size_t index) const;
+  // Sets nothing unless every size is known: a Shape node downstream would be folded to a guess.
+  void set_output(size_t index, ElementType type, const Dims& dims);
+
+ private:
+  const OrtApi& api_;
+  OrtShapeInferContext* node_;
+};
+
+}  // namespace rk::ort

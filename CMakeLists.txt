@@ -80,6 +80,7 @@ write_basic_package_version_file(ropekitConfigVersion.cmake COMPATIBILITY SameMi
 install(FILES "${PROJECT_BINARY_DIR}/ropekitConfigVersion.cmake" DESTINATION "${RK_CONFIG_DIR}")
 
 add_subdirectory(src/cpu)
+add_subdirectory(src/onnxruntime)
 if(RK_WITH_CUDA)
   include(cmake/Cuda.cmake)
 endif()

@@ -207,11 +207,11 @@ class Rope final : public Kernel {
   static void copy(const rk_operand& keys, const rk_operand& values, const Run& run) {
     if (keys.in != nullptr && values.in != nullptr &&
         std::ranges::equal(shape_of(*keys.in), shape_of(*values.in))) {
-      const rk_rope_args both{.q = keys, .k = values};
+      const rk_rope_args both{.q = keys, .k = values, .rotation = {.pairing = RK_PAIRING_NONE}};
       return check(rk_rope(&both, run.context()));
     }
     for (const rk_operand& operand : {keys, values}) {
-      const rk_rope_args one{.q = operand};
+      const rk_rope_args one{.q = operand, .rotation = {.pairing = RK_PAIRING_NONE}};
       if (operand.in != nullptr) check(rk_rope(&one, run.context()));
     }
   }

@@ -81,7 +81,7 @@ def session(
     provider = f"{kind.upper()}ExecutionProvider"
     settings = dict(provider_options or {})
     if kind == "cuda":
-        if not _native.built_with_cuda:
+        if not _native.built_with_cuda():
             raise ValueError(f"device {device!r} needs a CUDA build; this ropekit is CPU-only")
         if provider not in onnxruntime.get_available_providers():
             raise ValueError(f"device {device!r} needs the package onnxruntime-gpu")

@@ -6,7 +6,8 @@ bool Attributes::read_in_inference(const char* name, OrtOpAttrType type, void* d
                                    size_t& bytes) const {
   const OrtOpAttr* attribute = nullptr;
   OrtOpAttrType actual{};
-  if (!succeeded(api_, api_.ShapeInferContext_GetAttribute(shapes_, name, &attribute))) return false;
+  if (!succeeded(api_, api_.ShapeInferContext_GetAttribute(shapes_, name, &attribute)))
+    return false;
   check(api_, api_.OpAttr_GetType(attribute, &actual));
   if (actual != type) return false;
   // Without room for the value, this fails and reports its size.
@@ -47,7 +48,8 @@ bool Attributes::read(const char* name, std::string& value) const {
     value.resize(size);
     return read_in_inference(name, ORT_OP_ATTR_STRING, value.data(), size);
   }
-  if (!succeeded(api_, api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size))) return false;
+  if (!succeeded(api_, api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size)))
+    return false;
   value.resize(size);
   check(api_, api_.KernelInfoGetAttribute_string(info_, name, value.data(), &size));
   value.pop_back();  // the terminator

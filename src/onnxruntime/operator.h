@@ -40,8 +40,9 @@ struct Operator {
 // The attributes that both fused operators have.
 inline rk_norm read_norm(const Attributes& attributes) {
   return {.eps = attributes.real("epsilon", 1e-6F),
-          .flags = static_cast<uint32_t>((attributes.flag("divide") ? RK_NORM_DIVIDE : 0) |
-                   (attributes.flag("round_before_weight") ? RK_NORM_ROUND_BEFORE_WEIGHT : 0))};
+          .flags = static_cast<uint32_t>(
+              (attributes.flag("divide") ? RK_NORM_DIVIDE : 0) |
+              (attributes.flag("round_before_weight") ? RK_NORM_ROUND_BEFORE_WEIGHT : 0))};
 }
 
 Operator rope_operator();

@@ -8,7 +8,19 @@
 namespace rk::ort {
 namespace {
 
-enum Input { kQ, kCos, kSin, kPositions, kQWeight, kK, kKWeight, kV, kPastKey, kPastValue, kInputs };
+enum Input {
+  kQ,
+  kCos,
+  kSin,
+  kPositions,
+  kQWeight,
+  kK,
+  kKWeight,
+  kV,
+  kPastKey,
+  kPastValue,
+  kInputs
+};
 static_assert(kInputs <= kMaxInputs);
 
 // Batch, Sequence, Number of heads, head Dimension; H is N * D.
@@ -79,7 +91,8 @@ class Rope final : public Kernel {
         rotation_{.pairing = attributes.flag("interleaved"),
                   .rounding = attributes.flag("stepwise"),
                   .bad_position = attributes.flag("bad_position")} {
-    require(width_ > 0 && width_ <= INT32_MAX, "head_size must be from 1 to 2^31 - 1, got ", width_);
+    require(width_ > 0 && width_ <= INT32_MAX, "head_size must be from 1 to 2^31 - 1, got ",
+            width_);
     require(rotated_ > 0 && rotated_ <= width_ && rotated_ % 2 == 0,
             "rotary_dim must be even and from 2 to head_size ", width_, ", got ", rotated_);
   }
@@ -158,12 +171,12 @@ class Rope final : public Kernel {
   Extent<int64_t> extent_of(const DLTensor& tensor, const char* name) const {
     const Shape s = shape_of(tensor);
     if (from_ == Layout::kBSH) {
-      require(s.size() == 3 && s[2] % width_ == 0, name, " must be [batch, tokens, heads * ", width_,
-              "], got ", Sizes{s});
+      require(s.size() == 3 && s[2] % width_ == 0, name, " must be [batch, tokens, heads * ",
+              width_, "], got ", Sizes{s});
       return {s[0], s[1], s[2] / width_, width_};
     }
-    require(s.size() == 4 && s[3] == width_, name, " must have rank 4 and end in head_size ", width_,
-            ", got ", Sizes{s});
+    require(s.size() == 4 && s[3] == width_, name, " must have rank 4 and end in head_size ",
+            width_, ", got ", Sizes{s});
     return from_ == Layout::kBSND ? Extent{s[0], s[1], s[2], s[3]} : Extent{s[0], s[2], s[1], s[3]};
   }
 

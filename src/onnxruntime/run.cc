@@ -9,7 +9,9 @@ std::ostream& operator<<(std::ostream& stream, const Sizes& sizes) {
 }
 
 Run::Run(const OrtApi& api, OrtKernelContext* node, rk_error_sink* errors, uint32_t host_inputs)
-    : api_(api), node_(node), context_{.parallel_for = parallel_for, .pool = this, .errors = errors} {
+    : api_(api),
+      node_(node),
+      context_{.parallel_for = parallel_for, .pool = this, .errors = errors} {
   if (errors != nullptr) check(api, api.KernelContext_GetGPUComputeStream(node, &context_.stream));
   size_t count = 0;
   check(api, api.KernelContext_GetInputCount(node, &count));

@@ -10,7 +10,7 @@ namespace {
 Dim expression(const Dim& a, const char* operation, const Dim& b) {
   if (!a.known() || !b.known()) return {};
   const auto text = [](const Dim& d) { return d.size >= 0 ? std::to_string(d.size) : d.symbol; };
-  return {.symbol = "(" + text(a) + operation + text(b) + ")"};
+  return {.symbol = std::string("(").append(text(a) + operation + text(b) + ")")};
 }
 
 }  // namespace

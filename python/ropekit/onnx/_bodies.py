@@ -30,7 +30,7 @@ def channels(op: Any, x: Value, start: int, stop: int, step: int = 1) -> Value:
 
 
 def normalise(op: Any, x: Value, epsilon: float, divide: bool) -> Value:
-    mean = op.ReduceMean(op.Pow(x, ir.tensor(2.0, FLOAT)), axes=[-1])
+    mean = op.ReduceMean(op.Pow(x, 2.0), axes=[-1])
     rms = op.Sqrt(op.Add(mean, epsilon))
     return op.Div(x, rms) if divide else op.Mul(x, op.Div(1.0, rms))
 
@@ -52,7 +52,7 @@ def weighted_norm(
 
 def table_rows(op: Any, table: Value, positions: Value) -> Value:
     # Gather would count a negative position from the end; past the end, it fails.
-    safe = op.Where(op.Less(positions, 0), ir.tensor(END), positions)
+    safe = op.Where(op.Less(positions, 0), END, positions)
     return cast(op, op.Gather(table, safe), FLOAT)
 
 
@@ -94,14 +94,14 @@ def to_heads(op: Any, x: Value, layout: str, head_size: int) -> Value:
     """As [batch, tokens, heads, width]."""
     if layout == "BSH":
         heads = op.Div(channels(op, op.Shape(x), 2, 3), head_size)
-        return op.Reshape(x, op.Concat(ir.tensor([0, 0]), heads, ir.tensor([head_size]), axis=0))
+        return op.Reshape(x, op.Concat([0, 0], heads, [head_size], axis=0))
     return op.Transpose(x, perm=[0, 2, 1, 3]) if layout == "BNSD" else x
 
 
 def from_heads(op: Any, x: Value, layout: str) -> Value:
     if layout == "BSH":
         width = op.ReduceProd(channels(op, op.Shape(x), 2, 4))
-        return op.Reshape(x, op.Concat(ir.tensor([0, 0]), width, axis=0))
+        return op.Reshape(x, op.Concat([0, 0], width, axis=0))
     return op.Transpose(x, perm=[0, 2, 1, 3]) if layout == "BNSD" else x
 
 
@@ -146,7 +146,9 @@ def rope(
         tokens = op.Gather(op.Shape(q), 2 if input_layout == "BNSD" else 1)
         positions = token_positions(op, positions, tokens)
         tables = [table_rows(op, table, positions) for table in tables]
-    tables = [op.Unsqueeze(channels(op, cast(op, t, FLOAT), 0, rotary_dim // 2), [2]) for t in tables]
+    tables = [
+        op.Unsqueeze(channels(op, cast(op, t, FLOAT), 0, rotary_dim // 2), [2]) for t in tables
+    ]
 
     results = []
     for x, weight, past in ((q, q_weight, None), (k, k_weight, past_key), (v, None, past_value)):

@@ -22,12 +22,16 @@ def capture_blockers(editor: Editor) -> list[Finding]:
     fixed: set[ir.Value] = set()  # folded into constants when the session is created
     sizes: set[ir.Value] = set()  # computed on the host from shapes, on every run
     for node in editor.model.graph:
-        name = node.op_type.rstrip("0123456789").rstrip("_") if node.domain == DOMAIN else node.op_type
+        name = (
+            node.op_type.rstrip("0123456789").rstrip("_") if node.domain == DOMAIN else node.op_type
+        )
         first = _FIRST_HOST_INPUT.get(name, len(node.inputs))
         varying = {
             index: value
             for index, value in enumerate(node.inputs)
-            if value and value not in fixed and (not value.is_initializer() or value.is_graph_input())
+            if value
+            and value not in fixed
+            and (not value.is_initializer() or value.is_graph_input())
         }
         host = [v for i, v in varying.items() if i >= first or i == _HOST_INPUT.get(name)]
         data = [v for i, v in varying.items() if not (i >= first or i == _HOST_INPUT.get(name))]
@@ -38,7 +42,8 @@ def capture_blockers(editor: Editor) -> list[Finding]:
         elif facts.integers(node.outputs[0]) is not None or not (varying or node.domain):
             fixed.update(node.outputs)
         elif is_op(node, "Shape", "Size") or (
-            set(varying.values()) <= sizes and (data or facts[node.outputs[0]].contents is not None)
+            set(varying.values()) <= sizes
+            and (data or facts[node.outputs[0]].contents is not None)
             and not node.domain
         ):
             sizes.update(node.outputs)

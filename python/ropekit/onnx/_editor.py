@@ -109,7 +109,9 @@ class Editor:
     def discard(self, nodes: Collection[ir.Node]) -> None:
         """Removes nodes whose data nothing else reads any more."""
         inner = [value for node in nodes for value in node.outputs]
-        for shape in [node for value in inner for node in value.consumers() if is_op(node, "Shape")]:
+        for shape in [
+            node for value in inner for node in value.consumers() if is_op(node, "Shape")
+        ]:
             if shape.graph is not None:
                 self._detach(shape, nodes)
         self.remove_unused(*inner)

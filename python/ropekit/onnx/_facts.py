@@ -102,7 +102,9 @@ class Facts:
             self._facts[value] = _completed(fact, value)
         if contents is not None and contents.size <= _MAX_CONTENTS:
             items = np.array([_plain(item) for item in contents.flat], object)
-            self[node.outputs[0]] = Fact(found[0].dtype, contents.shape, items.reshape(contents.shape))
+            self[node.outputs[0]] = Fact(
+                found[0].dtype, contents.shape, items.reshape(contents.shape)
+            )
 
     def _from_onnx(self, node: ir.Node) -> list[Fact]:
         """Unknown sizes are None."""
@@ -122,7 +124,9 @@ class Facts:
         for name, value in inputs.items():
             if (numbers := self.integers(value)) is not None:
                 fact = self[value]
-                data[name] = onnx.helper.make_tensor(name, fact.dtype or 0, fact.dims or (), numbers)
+                data[name] = onnx.helper.make_tensor(
+                    name, fact.dtype or 0, fact.dims or (), numbers
+                )
         try:
             types = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, self._opsets[""]),
@@ -131,7 +135,11 @@ class Facts:
                 data,
                 [onnx.helper.make_opsetid("", self._opsets[""])],
             )
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        except (
+            onnx.defs.SchemaError,
+            onnx.checker.ValidationError,
+            onnx.shape_inference.InferenceError,
+        ):
             return unknown
         return [self._from_type(types.get(value.name or "")) for value in node.outputs]
 
@@ -250,7 +258,9 @@ def _of_source(value: ir.Value) -> Fact:
     if tensor is None:  # an initializer whose values are not to be read
         held = value.const_value
         assert held is not None
-        return _completed(Fact(held.dtype, None if value.is_graph_input() else tuple(held.shape)), value)
+        return _completed(
+            Fact(held.dtype, None if value.is_graph_input() else tuple(held.shape)), value
+        )
     small = tensor.dtype in _INDEX_TYPES and tensor.size <= _MAX_CONTENTS
     contents = tensor.numpy().astype(np.int64).astype(object) if small else None
     return Fact(tensor.dtype, tuple(tensor.shape), contents)
@@ -273,12 +283,16 @@ def _completed(fact: Fact, value: ir.Value) -> Fact:
         named = dim.value and stated.count(dim) == 1
         return sympy.Symbol(dim.value, integer=True, nonnegative=True) if named else _unknown()
 
-    return Fact(dtype, tuple(size(s) if f is None else f for f, s in zip(found, stated, strict=True)))
+    return Fact(
+        dtype, tuple(size(s) if f is None else f for f, s in zip(found, stated, strict=True))
+    )
 
 
 def _reshaped(dims: Dims | None, target: list[Dim], allow_zero: int) -> Dims:
     if not allow_zero:
-        target = [(dims[i] if dims else None) if size == 0 else size for i, size in enumerate(target)]
+        target = [
+            (dims[i] if dims else None) if size == 0 else size for i, size in enumerate(target)
+        ]
     if -1 in target:
         others = [size for size in target if size != -1]
         rest = None

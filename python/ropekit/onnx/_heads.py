@@ -126,7 +126,9 @@ def _grow_forward(path: Path, head_size: int, facts: Facts) -> Path:
     while (node := only_reader(path.result, "Transpose", "Reshape")) and (
         layout := _relaid(node, path.output_layout, False, head_size, facts)
     ):
-        path = replace(path, nodes=(*path.nodes, node), result=node.outputs[0], output_layout=layout)
+        path = replace(
+            path, nodes=(*path.nodes, node), result=node.outputs[0], output_layout=layout
+        )
     return path
 
 
@@ -194,7 +196,9 @@ def _with_cache(
         return paths
     others = [node for node in appends if node is not keys and node.graph is keys.graph]
     for values in sorted(others, key=lambda node: abs(order[node] - order[keys]))[:2]:
-        v = Path((values,), operand(values, 1), "BNSD", values.outputs[0], "BNSD", past=operand(values))
+        v = Path(
+            (values,), operand(values, 1), "BNSD", values.outputs[0], "BNSD", past=operand(values)
+        )
         alike = facts.dims(v.x) == facts.dims(k.result) and facts[v.x].dtype == facts[k.x].dtype
         v = _grow_back(v, rotation.head_size, facts, {})
         if alike and v.input_layout == k.input_layout and _independent([q, cached, v], editor):
@@ -218,7 +222,9 @@ def _per_token(table: ir.Value, rotation: Rotation, editor: Editor) -> ir.Value:
     return editor.add(rotation.anchor, "Squeeze", table, [heads])
 
 
-def _emit(rotation: Rotation, paths: list[Path], editor: Editor, norms: dict[ir.Value, Norm]) -> None:
+def _emit(
+    rotation: Rotation, paths: list[Path], editor: Editor, norms: dict[ir.Value, Norm]
+) -> None:
     nodes = {node: None for path in paths for node in path.nodes}
     if len(nodes) == 1:
         return  # a lone RotaryEmbedding is a named operator
@@ -238,7 +244,9 @@ def _emit(rotation: Rotation, paths: list[Path], editor: Editor, norms: dict[ir.
     what = f"{'q and k' if k else 'one tensor'} ({', '.join(p for p in parts if parts[p])})"
     try:
         attributes = _attributes(rotation, q)
-        new = editor.call(rotation.anchor, "rope", inputs, attributes, _bodies.rope, [True] * len(paths))
+        new = editor.call(
+            rotation.anchor, "rope", inputs, attributes, _bodies.rope, [True] * len(paths)
+        )
     except NearMiss as reason:
         editor.remove_unused(*tables)
         return editor.leave(what, rotation.anchor, reason)

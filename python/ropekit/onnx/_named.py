@@ -42,7 +42,11 @@ def ask(node: ir.Node, facts: Facts, schema: ops.Schema | None = None) -> ops.An
         elif name in schema.host_inputs and tensor is not None:
             inputs.append(tensor.numpy())
         else:
-            sizes = None if fact.dims is None else [d if isinstance(d, int) else None for d in fact.dims]
+            sizes = (
+                None
+                if fact.dims is None
+                else [d if isinstance(d, int) else None for d in fact.dims]
+            )
             inputs.append(ops.Spec(fact.dtype.numpy().name, sizes))
     wanted = [index for index, value in enumerate(node.outputs) if value.name]
     try:
@@ -145,5 +149,7 @@ def _in_ropekit_types(node: ir.Node, editor: Editor) -> ir.Node:
     wanted = [bool(value.name) for value in node.outputs]
     wide = editor.insert(node, node.domain, node.op_type, inputs, attributes, wanted)
     new = [editor.add(node, "Cast", wide.outputs[0], to=result), *wide.outputs[1:]]
-    editor.replace({old: value for old, value in zip(node.outputs, new, strict=True) if old.name}, [node])
+    editor.replace(
+        {old: value for old, value in zip(node.outputs, new, strict=True) if old.name}, [node]
+    )
     return wide

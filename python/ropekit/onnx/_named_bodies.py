@@ -34,7 +34,9 @@ def body(schema: ops.Schema, wanted: Sequence[bool], lacking: bool) -> Body:
         else:
             results = _original(op, schema, wanted, lacking, inputs, attributes)
         # A function has no gaps among its outputs.
-        return [y if w else op.Constant(value_float=0.0) for y, w in zip(results, wanted, strict=False)]
+        return [
+            y if w else op.Constant(value_float=0.0) for y, w in zip(results, wanted, strict=False)
+        ]
 
     return trace
 
@@ -56,7 +58,9 @@ def _original(
     op.builder.graph.opset_imports.setdefault(domain, 1)
     if not widen or schema.name in ("is_inf", "is_nan"):
         return outputs
-    dtype = inputs[1 if schema.name in ("rms_normalization", "simplified_layer_normalization") else 0].dtype
+    dtype = inputs[
+        1 if schema.name in ("rms_normalization", "simplified_layer_normalization") else 0
+    ].dtype
     # Outputs 1 and 2 are statistics, which stay fp32.
     return [op.Cast(y, to=dtype) if y.name and i in (0, 3) else y for i, y in enumerate(outputs)]
 
@@ -97,20 +101,22 @@ def _m_rotary_embedding(
         rows = table_rows(op, table, positions)  # [3, batch, tokens, pairs]
         chosen = op.Gather(rows, 0)
         for axis in (1, 2):
-            chosen = op.Where(ir.tensor(stream == axis), op.Gather(rows, axis), chosen)
+            chosen = op.Where((stream == axis).tolist(), op.Gather(rows, axis), chosen)
         tables.append(op.Unsqueeze(rounded(op, op.Mul(chosen, float(scale)), x.dtype), [2]))
 
     # Either layout as [batch, tokens, heads, width], without knowing the rank: rank 4 is
     # [batch, heads, tokens, 1, width] here, and rank 3 [batch, 1, tokens, heads, width].
     shape = op.Shape(x)
     is_4d = op.Equal(op.Size(shape), 4)
-    one = ir.tensor([1])
+    one = [1]
     batch, second, tokens, last = (op.Gather(shape, [axis]) for axis in (0, 1, -2, -1))
-    inner = op.Where(is_4d, one, ir.tensor([max(num_heads, 1)]))
+    inner = op.Where(is_4d, one, [max(num_heads, 1)])
     outer = op.Where(is_4d, second, one)
     split = op.Concat(batch, outer, tokens, inner, op.Div(last, inner), axis=0)
     tables = [op.Unsqueeze(table, [1]) for table in tables]
-    y = rotate(op, op.Reshape(cast(op, x, FLOAT), split), *tables, 2 * pairs.size, interleaved, rank=5)
+    y = rotate(
+        op, op.Reshape(cast(op, x, FLOAT), split), *tables, 2 * pairs.size, interleaved, rank=5
+    )
     return [cast(op, op.Reshape(y, shape), x.dtype)]
 
 
@@ -145,7 +151,7 @@ def _rms_norm_rotary(
             return y
         shape = op.Shape(y)
         tokens = op.ReduceProd(channels(op, shape, 0, 2))
-        return op.Reshape(y, op.Concat(ir.tensor([1]), tokens, channels(op, shape, 2, 4), axis=0))
+        return op.Reshape(y, op.Concat([1], tokens, channels(op, shape, 2, 4), axis=0))
 
     positions = token_positions(op, positions, op.Gather(op.Shape(flattened(x)), 1))
     tables = [op.Unsqueeze(table_rows(op, table, positions), [2]) for table in (cos, sin)]
@@ -153,7 +159,10 @@ def _rms_norm_rotary(
     def compute(prefill: int) -> list[Value]:
         normalised = rounded(op, op.Mul(normalise(op, x, epsilon, not prefill), scale), dtype)
         steps = FLOAT if use_fp32_arithmetic and not prefill else dtype
-        return [rotate(op, flattened(normalised), *tables, rotary_embedding_dim, 0, steps), normalised]
+        return [
+            rotate(op, flattened(normalised), *tables, rotary_embedding_dim, 0, steps),
+            normalised,
+        ]
 
     if prefill_input is None:
         y, normalised = compute(prefill_numerics)
@@ -179,13 +188,13 @@ def _branchwise_rms_norm(
     shape = op.Shape(y)
     if num_branches:
         width = op.Div(op.Gather(shape, [-1]), num_branches)
-        branches = ir.tensor([num_branches])
+        branches = [num_branches]
         y = op.Reshape(y, op.Concat(channels(op, shape, 0, -1), branches, width, axis=0))
     else:
         width = op.Gather(shape, [-1])
     y = normalise(op, y, epsilon, bool(use_onnx_arithmetic and not prefill_numerics))
     if scale is not None:
-        y = op.Mul(y, op.Reshape(cast(op, scale, FLOAT), op.Concat(ir.tensor([-1]), width, axis=0)))
+        y = op.Mul(y, op.Reshape(cast(op, scale, FLOAT), op.Concat([-1], width, axis=0)))
     y = op.Cast(op.Reshape(y, shape), to=x.dtype)
     return [y, op.Cast(y, to=FLOAT)]
 

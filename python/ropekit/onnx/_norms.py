@@ -20,7 +20,6 @@ from ropekit.onnx._graph import (
     operand,
     other_operand,
     producer,
-
     require,
     require_private,
     scalar,
@@ -106,7 +105,9 @@ def _decomposed(mean: ir.Node, facts: Facts) -> Norm | None:
     require(square.op_type == "Mul" or scalar(square.inputs[1]) == 2, "its power is not 2")
     require(not _is_centred(x), "it is part of a layer norm, which ONNX Runtime fuses itself")
     axes = facts.argument(mean, 1, "axes") or []
-    require(len(axes) == 1 and is_last_axis(axes[0], facts, x), "its mean is not over the last axis")
+    require(
+        len(axes) == 1 and is_last_axis(axes[0], facts, x), "its mean is not over the last axis"
+    )
     require(attribute(mean, "keepdims", 1), "its mean drops the axis")
     epsilon = scalar(other_operand(add, mean.outputs[0]))
     if epsilon is None:
@@ -132,7 +133,9 @@ def _decomposed(mean: ir.Node, facts: Facts) -> Norm | None:
     weight = weigh and other_operand(weigh, norm.result)
     if weigh is not None and _is_weight(weight, x, facts):
         rounded = facts[norm.result].dtype != ir.DataType.FLOAT
-        norm = _with_casts(norm.followed_by(weigh, weight=weight, round_before_weight=rounded), facts)
+        norm = _with_casts(
+            norm.followed_by(weigh, weight=weight, round_before_weight=rounded), facts
+        )
     require_private(norm.nodes, norm.result)
     return norm
 
@@ -185,7 +188,9 @@ def _with_reshapes(norm: Norm, facts: Facts) -> Norm:
     outer, width = facts.dims(split.inputs[0]), facts.dims(norm.x)[-1]
     if not outer or facts.dims(join.outputs[0]) != outer:
         return norm
-    if not (isinstance(outer[-1], int) and isinstance(width, int) and width and outer[-1] % width == 0):
+    if not (
+        isinstance(outer[-1], int) and isinstance(width, int) and width and outer[-1] % width == 0
+    ):
         return norm
     return replace(norm.followed_by(join), x=operand(split), width=width)
 

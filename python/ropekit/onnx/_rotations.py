@@ -183,7 +183,9 @@ def _span(value: ir.Value, facts: Facts) -> _Span | None:
 def _table_layout(table: ir.Value, x: ir.Value, facts: Facts) -> str:
     """Which of x's middle axes the table runs along: that one is the tokens."""
     dims, target = facts.dims(table), facts.dims(x)
-    require(2 <= len(dims) <= 4 and dims[-1] == target[3], "its tables are not as wide as its input")
+    require(
+        2 <= len(dims) <= 4 and dims[-1] == target[3], "its tables are not as wide as its input"
+    )
     dims = (1,) * (4 - len(dims)) + dims
     require(1 in dims[1:3], "its tables may differ from head to head")
     require(
@@ -206,7 +208,9 @@ def _repeats_half(value: ir.Value | None, facts: Facts, axis: int = -1) -> bool:
     kept = axis == -1 and facts.dims(first)[-1:] == facts.dims(value)[-1:]
     match node.op_type:
         case "Concat" if attribute(node, "axis") in (axis, rank + axis):
-            return len(node.inputs) == 2 and identity(first, facts) == identity(node.inputs[1], facts)
+            return len(node.inputs) == 2 and identity(first, facts) == identity(
+                node.inputs[1], facts
+            )
         case "Cos" | "Sin" | "Cast":
             return _repeats_half(first, facts, axis)
         case "Mul" if scalar(node.inputs[0]) is not None:

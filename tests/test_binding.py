@@ -162,7 +162,11 @@ def inside(context):
     ("transform", "declined"),
     [
         (lambda f, x: torch.vmap(f)(x), True),
-        (lambda f, x: torch.jit.trace(f, x, check_trace=False), True),
+        pytest.param(
+            lambda f, x: torch.jit.trace(f, x, check_trace=False),
+            True,
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         (lambda f, x: make_fx(f)(x), True),
         (lambda f, x: make_fx(f, pre_dispatch=True)(x), True),
         (inside(lambda: FlopCounterMode(display=False)), True),
@@ -266,10 +270,10 @@ def run_python(code):
 def test_numpy_alone_is_enough():
     run_python("""if True:
         import sys
-        sys.modules.update(dict.fromkeys(["torch", "cupy", "ml_dtypes", "onnx", "transformers"]))
         import numpy, ropekit
         assert ropekit.rms_norm(numpy.full(4, 2, "f2"), None, 0).tolist() == [1] * 4
         assert ropekit.ops.is_nan(numpy.array([numpy.nan])).all()
+        assert not {"torch", "cupy", "ml_dtypes", "onnx", "transformers"} & set(sys.modules)
     """)
 
 
@@ -288,6 +292,15 @@ def test_torch_may_come_later_and_lends_its_own_threads():
         assert own_threads() == 0
         while own_threads() == 0:
             ropekit.rms_norm(x, None)
+    """)
+
+
+def test_the_first_torch_call_may_be_under_a_tracer():
+    run_python("""if True:
+        import torch, ropekit
+        from torch.fx.experimental.proxy_tensor import make_fx
+        traced = make_fx(lambda x: ropekit.rms_norm(x, None), tracing_mode="fake")(torch.ones(4))
+        assert "ropekit" in traced.code and "empty" not in traced.code
     """)
 
 

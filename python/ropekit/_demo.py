@@ -64,7 +64,8 @@ class Layer:
         self.positions = place(np.arange(100, tokens + 100))
         size = (blocks, BLOCK_SIZE, shape.kv_heads, shape.width)
         self.slots = place(random.permutation(blocks * BLOCK_SIZE)[:tokens])
-        self.cache = rk.Cache(*(place(np.zeros(size, dtype)) for _ in "kv"), self.slots)
+        k_cache, v_cache = place(np.zeros((2, *size), dtype))
+        self.cache = rk.Cache(k_cache, v_cache, self.slots)
 
     def fused(self) -> Array:
         return rk.rope_append(

@@ -134,18 +134,9 @@ bool Call::worth_releasing_gil() const {
 
 void Call::mark_written() const {
   const Torch* torch = Torch::known();
-  const auto lent = std::span(arrays_).first(count_);
-  const auto changed = [&](const Array& array) {
-    return array.written && array.framework == torch;
-  };
-  const Py_ssize_t count = std::ranges::count_if(lent, changed);
-  if (count == 0) return;
-  const nb::object tensors = checked(PyTuple_New(count));
-  Py_ssize_t index = 0;
-  for (const Array& array : lent) {
-    if (changed(array)) PyTuple_SET_ITEM(tensors.ptr(), index++, array.object.inc_ref().ptr());
+  for (const Array& array : std::span(arrays_).first(count_)) {
+    if (array.written && array.framework == torch) torch->bump_version(array.object);
   }
-  torch->bump_versions(tensors);
 }
 
 }  // namespace rk::python

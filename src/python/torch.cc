@@ -14,11 +14,43 @@ nb::handle lookup(nb::handle object, const char* path) {
   return nb::module_::import_("operator").attr("attrgetter")(path)(object).release();
 }
 
-void* symbol(const char* name) {
-  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* address = library != nullptr ? dlsym(library, name) : nullptr;
-  if (address == nullptr) raise(PyExc_ImportError, "libtorch_cpu.so does not export ", name);
-  return address;
+// A function of torch's libraries, which converts to any pointer type.
+class Symbol {
+ public:
+  explicit Symbol(const char* name) {
+    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    address_ = library != nullptr ? dlsym(library, name) : nullptr;
+    if (address_ == nullptr) raise(PyExc_ImportError, "this torch does not export ", name);
+  }
+
+  template <typename T>
+  explicit operator T*() const {
+    return reinterpret_cast<T*>(address_);
+  }
+
+ private:
+  void* address_;
+};
+
+// Where a Python tensor keeps its at::Tensor: found by looking, since versions differ.
+size_t find_native_offset(nb::handle module) {
+  const nb::object scope = lookup(module, "_C._DisableTorchDispatch")();
+  const nb::object tensor = module.attr("Tensor")();
+  const auto wanted = nb::cast<uintptr_t>(tensor.attr("_cdata"));
+  const std::span words(reinterpret_cast<const uintptr_t*>(tensor.ptr()),
+                        Py_TYPE(tensor.ptr())->tp_basicsize / sizeof(uintptr_t));
+  const auto found = std::ranges::find(words, wanted);
+  if (found == words.end()) raise(PyExc_ImportError, "this torch's tensors have an unknown layout");
+  return (found - words.begin()) * sizeof(uintptr_t);
+}
+
+// A thread has one of these dispatch keys on while a mode, a transform or a tracer is active.
+std::array<uint16_t, 5> find_intercepting_keys(nb::handle module) {
+  const auto key = [&](const char* name) {
+    return nb::cast<uint16_t>(lookup(module, "_C._dispatch_key_parse")(name).attr("value"));
+  };
+  return {key("Python"), key("PreDispatch"), key("FuncTorchDynamicLayerFrontMode"),
+          key("Functionalize"), key("Tracer")};
 }
 
 const DLPackExchangeAPI* exchange_api(nb::handle module) {
@@ -38,8 +70,6 @@ const DLPackExchangeAPI* exchange_api(nb::handle module) {
   }
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
-
-bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
 
 // An rk_parallel_for whose `pool` is torch_parallel_for.
 void run_on_torch_pool(void* pool, int64_t count, void (*task)(void*, int64_t), void* closure) {
@@ -63,22 +93,22 @@ Torch::Torch(nb::handle module)
       tensor_(reinterpret_cast<PyTypeObject*>(lookup(module, "Tensor").ptr())),
       parameter_(reinterpret_cast<PyTypeObject*>(lookup(module, "nn.Parameter").ptr())),
       exchange_(exchange_api(module)),
-      requires_grad_(lookup(module, "Tensor.requires_grad")),
-      is_neg_(lookup(module, "Tensor.is_neg")),
+      native_offset_(find_native_offset(module)),
+      intercepting_keys_(find_intercepting_keys(module)),
       dtype_(intern("dtype")),
-      dispatch_modes_(lookup(module, "_C._len_torch_dispatch_stack")),
-      function_mode_(lookup(module, "_C._is_torch_function_mode_enabled")),
-      functorch_(lookup(module, "_C._are_functorch_transforms_active")),
-      tracing_(lookup(module, "_C._is_tracing")),
       forward_ad_(lookup(module, "autograd.forward_ad")),
       forward_level_(intern("_current_level")),
-      increment_version_(lookup(module, "_C._increment_version")),
       empty_cpu_(lookup(module, "_C._dynamo.guards._empty_strided_cpu")),
       empty_cuda_(lookup(module, "_C._dynamo.guards._empty_strided_cuda")),
       current_device_(nb::getattr(module.attr("_C"), "_cuda_getDevice", nb::none()).release()),
-      grad_mode_(reinterpret_cast<decltype(grad_mode_)>(symbol("aoti_torch_grad_mode_is_enabled"))),
-      num_threads_(reinterpret_cast<decltype(num_threads_)>(symbol("torch_get_num_threads"))),
-      parallel_for_(symbol("torch_parallel_for")) {}
+      grad_mode_(Symbol("aoti_torch_grad_mode_is_enabled")),
+      num_threads_(Symbol("torch_get_num_threads")),
+      parallel_for_(Symbol("torch_parallel_for")),
+      is_key_included_(Symbol("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")),
+      requires_grad_(Symbol("_ZNK3c1010TensorImpl13requires_gradEv")),
+      is_neg_(Symbol("_ZN2at6native6is_negERKNS_6TensorE")),
+      is_inference_(Symbol("_ZN2at6native12is_inferenceERKNS_6TensorE")),
+      bump_version_(Symbol("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")) {}
 
 const Torch* Torch::find() {
   static const nb::handle name = intern("torch");
@@ -90,16 +120,12 @@ const Torch* Torch::find() {
 }
 
 bool Torch::is_intercepted() const {
-  if (PyLong_AsLong(invoke(dispatch_modes_).ptr()) != 0 || is_true(invoke(functorch_)) ||
-      is_true(invoke(tracing_)) ||
-      PyLong_AsLong(attribute(forward_ad_, forward_level_).ptr()) >= 0) {
-    return true;
-  }
-  // Of the function modes only the pre-dispatch tracer's counts; torch.device(...) is one too.
-  if (!is_true(invoke(function_mode_))) return false;
-  const nb::object c = module_.attr("_C");
-  return is_true(
-      c.attr("_dispatch_tls_is_dispatch_key_included")(c.attr("DispatchKey").attr("PreDispatch")));
+  return std::ranges::any_of(intercepting_keys_, is_key_included_) ||
+         PyLong_AsLong(attribute(forward_ad_, forward_level_).ptr()) >= 0;
+}
+
+void Torch::bump_version(nb::handle tensor) const {
+  if (!is_inference_(native(tensor))) bump_version_(native(tensor));
 }
 
 bool Torch::lend(Array& array) const {
@@ -113,15 +139,11 @@ bool Torch::try_describe(Array& array, bool grad_enabled) const {
     return false;
   }
   if (array.tensor.data == nullptr && array.count() != 0) return false;  // zero, functional
-  if (grad_enabled && array.tensor.dtype.code != kDLInt) {
-    const descrgetfunc get = Py_TYPE(requires_grad_.ptr())->tp_descr_get;
-    if (is_true(checked(get(requires_grad_.ptr(), array.object.ptr(), nullptr)))) return false;
-  }
-  return !is_true(invoke(is_neg_, array.object));
+  return !is_neg_(native(array.object)) && !(grad_enabled && requires_grad_(native(array.object)));
 }
 
 void Torch::describe(const char* name, Array& array) const {
-  if (is_true(invoke(is_neg_, array.object))) {
+  if (is_neg_(native(array.object))) {
     if (array.written) raise(PyExc_ValueError, name, " must be writable, got a negated view");
     array.object = array.object.attr("resolve_neg")();
   }

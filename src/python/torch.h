@@ -2,6 +2,7 @@
 // one build serves every torch from 2.10.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "python/array.h"
@@ -24,8 +25,8 @@ class Torch final : public Framework {
   bool is_grad_enabled() const { return grad_mode_() != 0; }
   // Like describe(), but returns false for a tensor that only the dispatcher can handle.
   bool try_describe(Array& array, bool grad_enabled) const;
-  // Tells autograd that the tensors in the tuple have changed.
-  void bump_versions(nb::handle tensors) const { invoke(increment_version_, tensors); }
+  // Tells autograd that the tensor has changed.
+  void bump_version(nb::handle tensor) const;
 
   void describe(const char* name, Array& array) const override;
   nb::object empty_like(const Array& array) const override;
@@ -34,8 +35,14 @@ class Torch final : public Framework {
   void fill(rk_context& context, DLDevice device) const override;
 
  private:
+  // An at::Tensor, which is one pointer to its implementation.
+  using Native = void* const&;
+
   explicit Torch(nb::handle module);
 
+  Native native(nb::handle tensor) const {
+    return *reinterpret_cast<void**>(reinterpret_cast<char*>(tensor.ptr()) + native_offset_);
+  }
   bool lend(Array& array) const;
   nb::object empty_strided(nb::handle dtype, std::span<const int64_t> shape,
                            std::span<const int64_t> strides, DLDevice device) const;
@@ -47,14 +54,22 @@ class Torch final : public Framework {
   PyTypeObject* parameter_;
   const DLPackExchangeAPI* exchange_;
 
-  nb::handle requires_grad_, is_neg_, dtype_;
-  nb::handle dispatch_modes_, function_mode_, functorch_, tracing_, forward_ad_, forward_level_;
-  nb::handle increment_version_, empty_cpu_, empty_cuda_, current_device_;
+  size_t native_offset_;
+  std::array<uint16_t, 5> intercepting_keys_;
+  nb::handle dtype_, forward_ad_, forward_level_, empty_cpu_, empty_cuda_, current_device_;
 
   // From torch's stable C ABI.
   bool (*grad_mode_)();
   int32_t (*num_threads_)(uint32_t*);
   void* parallel_for_;
+
+  // From its C++ API. Their Python counterparts would double the cost of a call, and run any
+  // function mode, such as that of torch.set_default_device, twice for each tensor.
+  bool (*is_key_included_)(uint16_t key);
+  bool (*requires_grad_)(const void* implementation);
+  bool (*is_neg_)(Native);
+  bool (*is_inference_)(Native);
+  void (*bump_version_)(Native);
 };
 
 }  // namespace rk::python

@@ -60,7 +60,7 @@ void fill_floats(const Progression& progression, int64_t begin, int64_t end, T* 
   const Block start = splat(progression.single_start);
   const Block delta = splat(progression.single_delta);
   const Line<T> line{out + begin};
-  for_blocks(end - begin, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+  for_blocks<false>(end - begin, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
     store(start + (indices<T>(begin + i) * delta), line, i, extent);
   });
 }

@@ -28,6 +28,7 @@ PASS_CHANGES = {
     "plain": {},
     "no norm": {"q_norm": None, "k_norm": None},
     "norm on q alone": {"k_norm": None},
+    "wide norm on q, narrow on k": {"q_norm": Form(across_heads=True), "pairing": PAIRINGS[2]},
     "batch": {"batch": 3},
     "stepwise": {"rounding": "stepwise", "table_dtype": "bfloat16"},
     "stepwise with an fp32 table": {"rounding": "stepwise"},
@@ -102,3 +103,10 @@ CASES = {
     **_variants("rms_norm", WIDE_ROWS.but(inplace=True), ROW_CHANGES),
     **_variants("rms_norm backward", WIDE_ROWS.but(backward=True), ROW_CHANGES),
 }
+
+
+def enlarged(case):
+    """With about 3 million elements, where a GPU's threads and blocks each take several rows."""
+    if isinstance(case, Rows):
+        return case.but(shape=(min(3_000_000 // case.shape[-1], 5000), case.shape[-1]))
+    return case.but(tokens=min(3_000_000 // (12 * case.width * case.sequences), 5000))

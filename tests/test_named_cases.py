@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cases import Form, Pass, Rows
-from tests.catalogue import CASES, FUSED
+from tests.catalogue import CASES, FUSED, enlarged
 from tests.checks import check
 from tests.strategies import DTYPES, HEAD_WIDTHS
 
@@ -13,6 +13,11 @@ QWEN3 = FUSED.but(heads=32, kv_heads=8)
 @pytest.mark.parametrize("name", CASES)
 def test_catalogue(device, name):
     check(CASES[name], device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_catalogue_at_a_size_that_fills_the_gpu(cuda, name):
+    check(enlarged(CASES[name]), cuda)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 31, 32, 33, 130, 256, 257, 700, 2049])
@@ -30,7 +35,7 @@ def test_launch_plan_changes_with_size(device, function, tokens):
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(70_001, 8), (2, 66_000, 16), (1100, 1024), (530, 4096)], ids=str
+    "shape", [(70_001, 8), (2, 66_000, 16), (1100, 1024), (530, 4096), (280, 8200)], ids=str
 )
 def test_many_rows(device, shape, backward):
     check(Rows(shape=shape, residual="dense", backward=backward), device)

@@ -69,7 +69,7 @@ void fill_rows_of(const TableRows& table, int64_t begin, int64_t end) {
       for (const int which : {0, 1}) {
         T* data = static_cast<T*>(which == 0 ? table.cos : table.sin);
         const Line<T> line{data + (row * table.pairs) + first};
-        for_blocks(count, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
+        for_blocks<false>(count, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
           store(reorder<float, T>(load(values[which] + i) * splat(table.scale)), line, i, extent);
         });
       }

@@ -6,7 +6,7 @@ FetchContent_Declare(googletest
   SYSTEM FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_library(random_calls STATIC random_operators.cc random_pass.cc scene.cc)
+add_library(random_calls STATIC random_operators.cc random_pass.cc random_tables.cc scene.cc)
 target_link_libraries(random_calls PUBLIC ropekit rk_options)
 
 add_executable(api_tests api_test.cc process_test.cc validation_test.cc)

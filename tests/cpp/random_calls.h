@@ -18,6 +18,7 @@ Outcome call_rope_backward(Scene& scene);
 Outcome call_rms_norm(Scene& scene);
 Outcome call_rms_norm_backward(Scene& scene);
 Outcome call_operator(Scene& scene);
+Outcome call_table(Scene& scene);
 
 struct Entry {
   const char* name;
@@ -29,6 +30,7 @@ inline constexpr auto kEntries =
                           {"rope_backward", call_rope_backward},
                           {"rms_norm", call_rms_norm},
                           {"rms_norm_backward", call_rms_norm_backward},
-                          {"operator", call_operator}});
+                          {"operator", call_operator},
+                          {"table", call_table}});
 
 }  // namespace ropekit::testing

@@ -229,6 +229,8 @@ def rotary_stride(
     The other channels of `out`, and tokens at negative positions, are not touched. The tables are
     `[rows, rotary_dim]`, sine first. Token s of row b is at `past_lengths[b] + s`, or `b * S + s`.
     """
+    if out is None:
+        raise TypeError("out must be an array, which may be x, got None")
     return _run("rotary_stride", (x, sin, cos, out, past_lengths), (rotary_dim, bad_position))
 
 

@@ -198,7 +198,7 @@ Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : n
   const int64_t padded = whole_blocks(stream.width);
   const int64_t uses = (share.tokens.end - share.tokens.begin) * (stream.heads / heads);
   const int64_t limit = converts ? kMostPreparedWeights : kNarrowWidth;
-  if (uses < (converts ? 2 : kTileRows) || heads * padded > limit) return;
+  if (uses < (converts ? 2 : 64) || heads * padded > limit) return;
 
   auto* prepared = scratch.take<float>(heads * padded);
   with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {

@@ -12,8 +12,8 @@ constexpr int64_t kTableFloats = 4 << 10;
 constexpr int64_t kMostPlaces = 32;
 constexpr int64_t kMostTilesAhead = 4;
 
-bool is_written(const Stream& stream, const Token& token) {
-  return token.action != Action::kSkip && (token.cached || !stream.to_cache);
+void* element_at(const View& view, int64_t offset) {
+  return static_cast<char*>(view.data) + (offset * element_size(view));
 }
 
 }  // namespace
@@ -43,6 +43,7 @@ Walk::Walk(const Pass& pass, const Share& share, int64_t table_floats, Scratch& 
   int64_t rows = 0;
   for (int i = 0; i < pass.stream_count; ++i) rows = std::max(rows, tile_capacity(pass.streams[i]));
   rows_ = scratch.take<Row>(rows);
+  firsts_ = {scratch.take<Row>(places), 0};
 }
 
 std::span<const Place> Walk::next_tokens() {
@@ -63,19 +64,39 @@ std::span<const Place> Walk::next_tokens() {
 }
 
 void Walk::begin(const Stream& stream) {
+  const View& in = stream.in;
+  const View& out = stream.out;
   stream_ = &stream;
   heads_ = part_of(stream.heads, share_.head_parts, share_.head_part);
   capacity_ = tile_capacity(stream);
-  head_major_ = stream.in.token != 0 && std::abs(stream.in.token) < std::abs(stream.in.head) &&
-                !stream.norm.across_heads;
-  place_ = 0;
+  head_major_ =
+      places_.size() > 1 && std::abs(in.token) < std::abs(in.head) && !stream.norm.across_heads;
+  token_ = 0;
   head_ = heads_.begin;
-  const int64_t heads = heads_.end - heads_.begin;
-  const bool long_tokens = heads > kMostTilesAhead * capacity_;
-  heads_ahead_ = head_major_ ? 1 : long_tokens ? capacity_ : 0;
-  tokens_ahead_ = heads_ahead_ != 0    ? 0
-                  : heads >= capacity_ ? 1
-                                       : capacity_ / std::max<int64_t>(heads, 1);
+
+  const int64_t heads = std::max<int64_t>(heads_.end - heads_.begin, 1);
+  tokens_ahead_ = 0;
+  heads_ahead_ = 0;
+  if (head_major_) {
+    heads_ahead_ = 1;
+  } else if (heads > kMostTilesAhead * capacity_) {
+    heads_ahead_ = capacity_;
+  } else {
+    tokens_ahead_ = (capacity_ + heads - 1) / heads;
+  }
+
+  const Address in_ahead = ahead(in);
+  size_t count = 0;
+  Row* firsts = firsts_.data();
+  for (const Place& place : places_) {
+    const Token& token = place.token;
+    if (token.action == Action::kSkip || (stream.to_cache && !token.cached)) continue;
+    void* from = element_at(in, in.offset(place.b, place.s));
+    void* to = element_at(
+        out, stream.to_cache ? out.offset(token.block, token.slot) : out.offset(place.b, place.s));
+    firsts[count++] = {from, to, address_of(from) + in_ahead, &place, 0};
+  }
+  firsts_ = {firsts, count};
 }
 
 Address Walk::ahead(const View& view) const {
@@ -84,54 +105,40 @@ Address Walk::ahead(const View& view) const {
 
 Tile Walk::next_tile() {
   const Stream& stream = *stream_;
-  const View in = stream.in;
-  const View out = stream.out;
-  const int64_t in_size = element_size(in);
-  const int64_t out_size = element_size(out);
-  const Address in_ahead = ahead(in);
+  const int64_t in_step = stream.in.head * element_size(stream.in);
+  const int64_t out_step = stream.out.head * element_size(stream.out);
+  const auto row_of = [=](const Row first, int64_t head) {
+    return Row{static_cast<char*>(first.from) + (head * in_step),
+               static_cast<char*>(first.to) + (head * out_step), first.next + (head * in_step),
+               first.place, head};
+  };
+  const Row* firsts = firsts_.data();
+  const int64_t tokens = std::ssize(firsts_);
   Row* row = rows_;
   Row* const end = rows_ + capacity_;
-
-  const auto add = [&](const Place& place, int64_t head, int64_t count) {
-    if (!is_written(stream, place.token)) return;
-    const int64_t target = stream.to_cache ? out.offset(place.token.block, place.token.slot, head)
-                                           : out.offset(place.b, place.s, head);
-    char* from = static_cast<char*>(in.data) + (in.offset(place.b, place.s, head) * in_size);
-    char* to = static_cast<char*>(out.data) + (target * out_size);
-    for (int64_t i = 0; i < count; ++i) {
-      char* input = from + (i * in.head * in_size);
-      *row++ = {input, to + (i * out.head * out_size), address_of(input) + in_ahead, &place,
-                head + i};
-    }
-  };
-
-  size_t place = place_;
-  int64_t head = head_;
-  if (head_major_) {
-    while (row < end && head < heads_.end) {
-      add(places_[place], head, 1);
-      if (++place == places_.size()) {
-        place = 0;
-        ++head;
+  while (row < end && token_ < tokens && head_ < heads_.end) {
+    const int64_t token = token_;
+    const int64_t head = head_;
+    if (head_major_) {
+      const int64_t count = std::min(tokens - token, end - row);
+      for (int64_t i = 0; i < count; ++i) *row++ = row_of(firsts[token + i], head);
+      token_ += count;
+      if (token_ == tokens) {
+        token_ = 0;
+        ++head_;
       }
-    }
-  } else {
-    while (row < end && place < places_.size()) {
+    } else {
       const int64_t count = std::min(heads_.end - head, end - row);
-      add(places_[place], head, count);
-      head += count;
-      if (head == heads_.end) {
-        head = heads_.begin;
-        ++place;
+      const Row first = firsts[token];
+      for (int64_t i = 0; i < count; ++i) *row++ = row_of(first, head + i);
+      head_ += count;
+      if (head_ == heads_.end) {
+        head_ = heads_.begin;
+        ++token_;
       }
     }
   }
-  place_ = place;
-  head_ = head;
-  return {.rows = {rows_, row},
-          .from_stride = in.channel,
-          .to_stride = out.channel,
-          .to_ahead = ahead(out)};
+  return {{rows_, row}, stream.in.channel, stream.out.channel, ahead(stream.out)};
 }
 
 }  // namespace rk::cpu

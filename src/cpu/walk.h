@@ -81,7 +81,7 @@ struct Tile {
 };
 
 // The most rows in a tile, except that one whose norm is across heads is all heads of one token.
-inline constexpr int64_t kTileRows = 16;
+inline constexpr int64_t kTileRows = 32;
 
 int64_t tile_capacity(const Stream& stream);
 
@@ -109,13 +109,15 @@ class Walk {
   std::span<Place> places_;
   Row* rows_ = nullptr;
 
+  // The current stream. `firsts_` has the row of head 0 for each token that is written.
   const Stream* stream_ = nullptr;
+  std::span<Row> firsts_;
   Interval heads_;
   int64_t capacity_ = 0;
-  bool head_major_ = false;
   int64_t tokens_ahead_ = 0;
   int64_t heads_ahead_ = 0;
-  size_t place_ = 0;
+  bool head_major_ = false;
+  int64_t token_ = 0;
   int64_t head_ = 0;
 };
 

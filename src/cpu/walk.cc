@@ -7,7 +7,7 @@
 namespace rk::cpu {
 namespace {
 
-constexpr int64_t kTileBytes = 8 << 10;
+constexpr int64_t kTileBytes = 4 << 10;
 constexpr int64_t kTableFloats = 4 << 10;
 constexpr int64_t kMostPlaces = 32;
 constexpr int64_t kMostTilesAhead = 4;

@@ -25,7 +25,7 @@ _DTYPES = ("float32", "float16", "bfloat16")
 class Table:
     """`cos` and `sin`, each `[rows, R/2]`, or with one row for each token.
 
-    The constructors give float32 NumPy arrays unless `dtype` or `device` says otherwise, as in `to`.
+    The constructors give float32 NumPy arrays, or take `dtype` and `device` as `to` does.
     """
 
     cos: Array

@@ -9,16 +9,47 @@ HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
 
+// All ones in each lane whose element passes. The lanes may be narrower than the elements.
+template <typename Lane, typename Word>
+HWY_INLINE auto test_vector(const Word* in, BitTest<Word> test) {
+  const hn::ScalableTag<Lane> tag;
+  if constexpr (sizeof(Lane) == sizeof(Word)) {
+    // Moving the range to the bottom of the signed integers takes one comparison on any machine.
+    const auto constant = [&](Word value)
+                              HWY_ATTR { return hn::Set(tag, static_cast<Lane>(value)); };
+    constexpr Word kSign = hwy::SignMask<Word>();
+    const auto bits = hn::LoadU(tag, reinterpret_cast<const Lane*>(in)) & constant(test.mask);
+    return hn::VecFromMask(tag,
+                           bits + constant(kSign - test.low) < constant(kSign + test.span + 1));
+  } else {
+    using Wide = hwy::MakeWide<Lane>;
+    const auto low = test_vector<Wide>(in, test);
+    const auto high = test_vector<Wide>(in + (hn::MaxLanes(tag) / 2), test);
+    if constexpr (sizeof(Wide) == 8) {
+      return hn::ConcatEven(tag, hn::BitCast(tag, high), hn::BitCast(tag, low));
+    } else {
+      return hn::OrderedDemote2To(tag, low, high);
+    }
+  }
+}
+
 template <typename Word>
 void test_words(const Run& run, const BitTest<Word> test, uint8_t* HWY_RESTRICT out) {
   const auto* HWY_RESTRICT in = static_cast<const Word*>(run.data);
   const int64_t count = run.count;
   const int64_t stride = run.stride;
-  if (stride == 1) {
-    for (int64_t i = 0; i < count; ++i) out[i] = test(in[i]);
-  } else {
+  constexpr hn::ScalableTag<int8_t> kBytes;
+  constexpr int64_t kStep = hn::MaxLanes(kBytes);
+  if (stride != 1 || count < kStep) {
     for (int64_t i = 0; i < count; ++i) out[i] = test(in[i * stride]);
+    return;
   }
+  const auto step = [&](int64_t i) RK_INLINE_LAMBDA {
+    const auto flags = test_vector<int8_t>(in + i, test) & hn::Set(kBytes, 1);
+    hn::StoreU(flags, kBytes, reinterpret_cast<int8_t*>(out + i));
+  };
+  for (int64_t i = 0; i < count - kStep; i += kStep) step(i);
+  step(count - kStep);
 }
 
 template <typename Word>
@@ -68,7 +99,8 @@ void fill_floats(const Progression& progression, int64_t begin, int64_t end, T* 
 }  // namespace
 
 void test_run(const Run& run, const BitTest<uint64_t>& test, uint8_t* out) {
-  with_bits(run.bytes, [&]<typename Word>(Word) { test_words(run, test.narrowed<Word>(), out); });
+  with_bits(run.bytes,
+            [&]<typename Word>(Word) HWY_ATTR { test_words(run, test.narrowed<Word>(), out); });
 }
 
 void fill_part(const Progression& progression, int64_t begin, int64_t end, void* out) {

@@ -60,8 +60,9 @@ def test_rms_norm_rotary_positions(device, layout, flatten, base):
     ids = positions(shape, ROWS) if base is None else first + np.indices(shape)[1]
     norm, _ = normalised(x, scale, eps=1e-6, divide=True)
     expected = reference.rotate(norm.reshape(*shape, 2, 64), cos[ids], sin[ids])
+    given = ids if base is None else np.full(base, first)
     result, widened = run(
-        "rms_norm_rotary", device, x, scale, ids if base is None else np.full(base, first), cos, sin,
+        "rms_norm_rotary", device, x, scale, given, cos, sin,
         rotary_embedding_dim=32, flatten_batch=flatten, return_normalized=True, layout=layout,
     )  # fmt: skip
     assert_same_bits(result, expected.reshape(*shape, 128))

@@ -61,7 +61,7 @@ class _Split:
     def whole(self, local: Tensor, like: Tensor) -> DTensor:
         # Global strides that differ in order from the local ones would allow views that fail.
         local = local.contiguous()
-        stride = torch._prims_common.make_contiguous_strides_for(like.shape)
+        stride = torch.empty(like.shape, device="meta").stride()
         placements = self.placements(self.axes, Replicate())
         return DTensor.from_local(
             local, self.mesh, placements, run_check=False, shape=like.shape, stride=stride
@@ -130,8 +130,8 @@ def rope(
     split = _split_heads("q", q, options.q_form)
     if k is not None and _split_heads("k", k, options.k_form).divided != split.divided:
         # Such as one key head that every rank holds, beside sharded query heads.
-        q_alone = Options(*options[:2], 0.0, NO_NORM, *options[4:])  # type: ignore[call-arg]
-        k_alone = Options(*options[2:4], 0.0, NO_NORM, *options[4:])  # type: ignore[call-arg]
+        q_alone = options._replace(k_form=NO_NORM)
+        k_alone = q_alone._replace(q_eps=options.k_eps, q_form=options.k_form)
         return (
             rope(run, (q, None, q_weight, None, *rest), q_alone, inplace)[0],
             rope(run, (k, None, k_weight, None, *rest), k_alone, inplace)[0],

@@ -79,7 +79,7 @@ def _bundle(tensors: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
 
 def rope(tensors: Sequence[Any], options: Sequence[Any], inplace: bool, guard: bool) -> Any:
     """`tensors` are q, k, their weights, cos, sin, ids, starts and cu_seqlens."""
-    arguments = (*tensors[:2], *_bundle(tensors[2:], options), *options[5:], inplace, guard)
+    arguments: Any = *tensors[:2], *_bundle(tensors[2:], options), *options[5:], inplace, guard
     return _native.rope(*arguments)
 
 
@@ -90,7 +90,7 @@ def rope_backward(
     options: Sequence[Any],
     weight_gradients: bool,
 ) -> tuple[Maybe, ...]:
-    arguments = (*tensors[:2], *_bundle(tensors[2:], options), *options[5:], weight_gradients)
+    arguments: Any = *tensors[:2], *_bundle(tensors[2:], options), *options[5:], weight_gradients
     return _native.rope_backward(q_upstream, k_upstream, *arguments)
 
 
@@ -101,5 +101,5 @@ def rope_append(
     table, positions, q_norm, k_norm = _bundle(tensors[2:], options)
     cache = Cache(k_cache, v_cache, slots, layout=layout, k_scale=k_scale, v_scale=v_scale)
     norms = q_norm, k_norm, join_norm(v_weight, v_eps, v_form)
-    arguments = (*tensors[:2], v, table, positions, cache, *norms, *options[5:], inplace, False)
+    arguments: Any = *tensors[:2], v, table, positions, cache, *norms, *options[5:], inplace, False
     return _native.rope_append(*arguments)

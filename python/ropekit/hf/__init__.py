@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -76,9 +76,9 @@ class _Patcher:
         self.report = Report()
         self.norms: dict[nn.Module, _norm.NormRule] = {}
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[object, Any] = {}
 
-    def _once(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
+    def _once(self, key: object, make: Callable[..., T], *arguments: Any) -> T:
         """Layers repeat, so each distinct one is examined once."""
         if key not in self._made:
             try:
@@ -119,7 +119,7 @@ class _Patcher:
         if rewrite.forward is not None:
             self.forwards[module] = rewrite.forward
         fused = " and ".join(dict.fromkeys(rewrite.deferred))
-        done = {site.function.__name__: site.description for site in rewrite.sites}
+        done = {site.name: site.description for site in rewrite.sites}
         for name, description in done.items():
             detail = f"{name}, {description}" + (f", in one pass with {fused}" if fused else "")
             report.replaced.append(Entry(path, "rotation", detail))

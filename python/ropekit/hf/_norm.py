@@ -115,7 +115,8 @@ class NormRule:
                 module._parameters = {**module._parameters, self.weight_name: weight}
                 inputs.append(weight)
             results = []
-            for module.training in (False, True):  # noqa: B020
+            for training in (False, True):
+                module.training = training
                 results.append(_probe.run_theirs(type(module).forward, module, x))
             theirs = results[0]
             if isinstance(theirs, Tensor) and theirs.dtype in (dtype, torch.float32):

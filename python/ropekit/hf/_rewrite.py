@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from ropekit.hf import _pending, _source
 from ropekit.hf._norm import add_norm
 from ropekit.hf._probe import Mismatch
@@ -35,11 +37,15 @@ _HELPERS = {
 }
 
 
+def _signature(function: object) -> inspect.Signature:
+    if isinstance(function, nn.Module):  # the `kernels` package wraps functions in modules
+        return inspect.signature(function.forward)
+    return inspect.signature(function) if inspect.isfunction(function) else inspect.Signature()
+
+
 def table_parameters(function: object) -> list[str]:
     """The parameters that would hold a table. Only functions with some are run on a probe."""
-    if not inspect.isfunction(function):
-        return []
-    names = list(inspect.signature(function).parameters)
+    names = list(_signature(function).parameters)
     if "cos" in names and "sin" in names:
         return ["cos", "sin"]
     return [name for name in names if re.fullmatch("freqs_cis?", name)][:1]
@@ -69,9 +75,9 @@ def _changes_state(node: ast.AST) -> bool:
     return False
 
 
-def _make_site(function: FunctionType, call: ast.Call) -> tuple[Site, list[ast.expr]]:
+def _make_site(function: Callable[..., Any], call: ast.Call) -> tuple[Site, list[ast.expr]]:
     """The site, and the expressions for its q, k, cos and sin."""
-    signature, tables = inspect.signature(function), table_parameters(function)
+    signature, tables = _signature(function), table_parameters(function)
     written = [*call.args, *(keyword.value for keyword in call.keywords)]
     try:
         bound = signature.bind(*call.args, **{str(k.arg): k.value for k in call.keywords}).arguments
@@ -90,7 +96,8 @@ def _make_site(function: FunctionType, call: ast.Call) -> tuple[Site, list[ast.e
         values = [c if s is None else given[s] for s, c in zip(sources, constants, strict=True)]
         return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
-    site = Site(function, invoke, paired=len(operands) == 2, complex_=len(tables) == 1)
+    name = ast.unparse(call.func)
+    site = Site(name, function, invoke, paired=len(operands) == 2, complex_=len(tables) == 1)
     return site, [ast.Constant(None) if node is None else node for node in slots]
 
 

@@ -1,4 +1,4 @@
-"""Recognises what a call of a model's rotation function does, and runs it with any held-back norm."""
+"""Recognises what a model's rotation function does, and runs it with any held-back norm."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ropekit import _native
-from ropekit._arguments import Norm
 from ropekit._table import Table
 from ropekit._torch import flat
 from ropekit._torch.autograd import Rope
@@ -57,7 +56,7 @@ class Plan(NamedTuple):
         heads_first, _, _, pairing, offset, rounding, inverse = self
         q, q_norm = self.operand(q)
         k, k_norm = (None, _NO_NORM) if k is None else self.operand(k)
-        norms: tuple[Norm | None, ...] = flat.join_norm(*q_norm), flat.join_norm(*k_norm)
+        norms = flat.join_norm(*q_norm), flat.join_norm(*k_norm)
         result = _native.rope(
             q, k, table, None, *norms, pairing, offset, rounding, "error", inverse, False, True
         )
@@ -85,7 +84,7 @@ class Kind(NamedTuple):
 def _candidates(kind: Kind, heads_first: bool, dtype: torch.dtype) -> Iterator[Plan]:
     head_axis = None if kind.table_rank < kind.rank else -3 if heads_first else -2
     half = kind.table_width // 2
-    layouts = [(slice(None), None, kind.table_width)]
+    layouts: list[tuple[slice, slice | None, int]] = [(slice(None), None, kind.table_width)]
     if kind.table_width % 2 == 0 and not kind.table_dtype.is_complex:
         layouts += [
             (slice(half), None, half),
@@ -109,9 +108,14 @@ class Site:
     """
 
     def __init__(
-        self, function: Callable[..., Any], invoke: Callable[..., Any], paired: bool, complex_: bool
+        self,
+        name: str,
+        function: Callable[..., Any],
+        invoke: Callable[..., Any],
+        paired: bool,
+        complex_: bool,
     ) -> None:
-        self.function, self.invoke, self.paired = function, invoke, paired
+        self.name, self.function, self.invoke, self.paired = name, function, invoke, paired
         self.plans: dict[Hashable, Plan | None] = {}
         self.fallbacks: set[str] = set()
         table_dtype = torch.complex64 if complex_ else torch.float32
@@ -149,11 +153,11 @@ class Site:
         if kind.table_rank == kind.rank:
             table_shape = tuple(shape(1, kind.table_width))
 
-        tried: dict[bool, tuple[Any, ...]] = {}
+        tried: dict[str, tuple[Any, ...]] = {}
 
         def theirs(columns: Columns) -> tuple[Any, ...]:
             """The tables and the results. Unless columns are twins, all are independent."""
-            key = columns.twin and columns.twin.step or columns.twin is not None
+            key = repr(columns.twin)
             if key not in tried:
                 cos, sin = (_probe.noise(table_shape, torch.float32, seed) for seed in (2, 3))
                 if columns.twin is not None:
@@ -195,7 +199,7 @@ class Site:
             return None
 
     def _note(self, reason: str) -> None:
-        self.fallbacks.add(f"{self.function.__name__}: {reason}")
+        self.fallbacks.add(f"{self.name}: {reason}")
 
     def _plan(self, q: Any, k: Any, cos: Any, sin: Any) -> Plan | None:
         x, dtype = _peek(q)

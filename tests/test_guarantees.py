@@ -1,5 +1,6 @@
 """What a result must not depend on, and what a call must not allocate."""
 
+import gc
 import subprocess
 import sys
 
@@ -84,6 +85,7 @@ def test_inputs_may_be_broadcast(device):
 def test_no_gpu_memory_beyond_the_outputs(cuda, case, inplace):
     case = case.but(inplace=inplace)
     arguments = to_device(case.build(), cuda)
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     outputs = run(case, arguments)

@@ -107,7 +107,7 @@ void run(const Backward& backward, DLDevice device, rk_workspace* workspace,
          const rk_context* optional_context) {
   const rk_context& context = context_or_default(optional_context);
   reject_overlap(backward);
-  require_runnable(backward.pass, device);
+  require_runnable(backward.pass, device, context);
   Steps steps = compose(backward);
 
   const size_t needed = workspace_bytes(steps, device);

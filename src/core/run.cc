@@ -24,7 +24,8 @@ const rk_context& context_or_default(const rk_context* context) {
   return *context;
 }
 
-void require_runnable(const Pass& pass, DLDevice device) {
+void require_runnable(const Pass& pass, DLDevice device,
+                      [[maybe_unused]] const rk_context& context) {
   require_backend(device);
   const bool regroups = pass.rotation.read_interleaved != pass.rotation.write_interleaved;
   bool empty = true;
@@ -37,7 +38,11 @@ void require_runnable(const Pass& pass, DLDevice device) {
             "a pairing that moves channels takes heads up to ", kMaxRegroupedWidth, " wide, got ",
             stream.width);
   }
-  if (device.device_type == kDLCPU && !empty) reject_faults(pass);
+  if (device.device_type == kDLCPU) {
+    if (!empty) reject_faults(pass);
+  } else if constexpr (cuda::kBuilt) {
+    cuda::begin_call(context);
+  }
 }
 
 void submit(Pass& pass, DLDevice device, const rk_context& context) {
@@ -56,10 +61,11 @@ void submit(Pass& pass, DLDevice device, const rk_context& context) {
   }
 }
 
-void run(Pass pass, DLDevice device, const rk_context* context) {
+void run(Pass pass, DLDevice device, const rk_context* optional_context) {
+  const rk_context& context = context_or_default(optional_context);
   reject_overlap(pass);
-  require_runnable(pass, device);
-  submit(pass, device, context_or_default(context));
+  require_runnable(pass, device, context);
+  submit(pass, device, context);
 }
 
 }  // namespace rk

@@ -11,8 +11,9 @@ inline bool is_empty(const Pass& pass, const Stream& stream) {
   return pass.batch == 0 || pass.tokens == 0 || stream.heads == 0 || stream.width == 0;
 }
 
-// Checks the back ends' limits, and positions and slots that are in host memory.
-void require_runnable(const Pass& pass, DLDevice device);
+// Checks the back ends' limits, and positions and slots that are in host memory. On a GPU, raises
+// the error that an earlier call left pending.
+void require_runnable(const Pass& pass, DLDevice device, const rk_context& context);
 
 // Drops empty streams, and hands the rest to the device's back end.
 void submit(Pass& pass, DLDevice device, const rk_context& context);

@@ -1,4 +1,4 @@
-// Moves chunks between registers and global memory. With kAligned a span is empty or one aligned
+// Moves chunks between registers and global memory. With kAligned a chunk is empty or one aligned
 // access; without, it may have any start, length and stride, and takes the widest accesses it can.
 #pragma once
 
@@ -28,8 +28,8 @@ RK_DEVICE void store_piece(const Words<kWords>& words, void* address) {
 }
 
 template <int kBytes>
-using Bits = std::conditional_t<kBytes == 1, uint8_t,
-                                std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+using Bits =
+    std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
 template <int kBytes, int kWords>
 RK_DEVICE void set_element(Words<kWords>& zeroed, int index, Bits<kBytes> bits) {
@@ -38,18 +38,27 @@ RK_DEVICE void set_element(Words<kWords>& zeroed, int index, Bits<kBytes> bits) 
 
 RK_DEVICE unsigned low_bits(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
-// Elements past the span are zero. `row` is the offset of channel 0.
+// Keeps the compiler from moving an address's arithmetic down to its use, which may be after the
+// wait or inside a branch.
+template <typename Element>
+RK_DEVICE Element* pinned(Element* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+// Elements past `count` are zero.
 template <typename T, bool kAligned>
-RK_DEVICE Chunk load(const View& view, int64_t row, Span span) {
+RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
   Chunk chunk = {};
-  if (span.count == 0) return chunk;
-  const int64_t stride = kAligned ? 1 : view.channel;
-  const auto* first = static_cast<const Bits<sizeof(T)>*>(view.data) + row + (span.first * stride);
-  const auto* bytes = reinterpret_cast<const char*>(first);
-  const bool whole = span.count == kChunk<T>;
+  if (count == 0) return chunk;
+  const auto* first = reinterpret_cast<const Bits<sizeof(T)>*>(bytes);
+  const bool whole = count == kChunk<T>;
   if constexpr (kAligned) {
     load_piece<0, 16>(chunk, bytes);
-  } else if (stride == 1 && low_bits(bytes) % 8 == 0 && (whole || span.count == kChunk<T> / 2)) {
+  } else if (stride == 1 && low_bits(bytes) % 8 == 0 && (whole || count == kChunk<T> / 2)) {
     load_piece<0, 8>(chunk, bytes);
     if (whole) load_piece<2, 8>(chunk, bytes + 8);
   } else if (sizeof(T) == 2 && stride == 1 && whole) {
@@ -66,16 +75,10 @@ RK_DEVICE Chunk load(const View& view, int64_t row, Span span) {
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk<T>; ++i) {
-      if (i < span.count) set_element<sizeof(T)>(chunk, i, first[i * stride]);
+      if (i < count) set_element<sizeof(T)>(chunk, i, first[i * stride]);
     }
   }
   return chunk;
-}
-
-template <typename T, bool kAligned>
-RK_DEVICE Two<Chunk> load_both(const View& view, int64_t row, const Spans& spans, bool live) {
-  if (!live) return {};
-  return {load<T, kAligned>(view, row, spans[0]), load<T, kAligned>(view, row, spans[1])};
 }
 
 // Three words at a multiple of 4, in two accesses.
@@ -86,23 +89,14 @@ RK_DEVICE void store_three(const Words<3>& words, char* bytes) {
   store_piece<0, 4>(Words<1>{even ? words[2] : words[0]}, bytes + (even ? 8 : 0));
 }
 
-// Stores the elements, of kBytes each, that a chunk of T became.
-template <int kBytes, bool kAligned, int kWords>
-RK_DEVICE void store(const View& view, int64_t row, Span span, const Words<kWords>& words) {
+template <int kBytes, int kWords>
+RK_DEVICE void store_in_pieces(Bits<kBytes>* first, int64_t stride, int count,
+                               const Words<kWords>& words) {
   constexpr int kCount = kWords * 4 / kBytes;
-  constexpr int kPiece = kWords < 4 ? kWords * 4 : 16;
-  if (span.count == 0) return;
-  const int64_t stride = kAligned ? 1 : view.channel;
-  auto* first = static_cast<Bits<kBytes>*>(view.data) + row + (span.first * stride);
-  auto* bytes = reinterpret_cast<char*>(first);
-  const bool whole = stride == 1 && span.count == kCount;
-  if (kAligned || (whole && low_bits(bytes) % kPiece == 0)) {
-    store_piece<0, kPiece>(words, bytes);
-    if constexpr (kWords == 8) store_piece<4, 16>(words, bytes + 16);
-    return;
-  }
   if constexpr (kWords == 4) {
-    if (low_bits(bytes) % 8 == 0 && (whole || (stride == 1 && span.count == kCount / 2))) {
+    auto* bytes = reinterpret_cast<char*>(first);
+    const bool whole = stride == 1 && count == kCount;
+    if (low_bits(bytes) % 8 == 0 && (whole || (stride == 1 && count == kCount / 2))) {
       store_piece<0, 8>(words, bytes);
       if (whole) store_piece<2, 8>(words, bytes + 8);
       return;
@@ -124,32 +118,24 @@ RK_DEVICE void store(const View& view, int64_t row, Span span, const Words<kWord
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (i < span.count) first[i * stride] = words[i * kBytes / 4] >> (i * kBytes % 4 * 8);
+    if (i < count) first[i * stride] = words[i * kBytes / 4] >> (i * kBytes % 4 * 8);
   }
 }
 
-template <typename T, bool kAligned>
-RK_DEVICE void store_both(const View& view, int64_t row, const Spans& spans,
-                          const Two<Chunk>& chunks) {
-  store<sizeof(T), kAligned>(view, row, spans[0], chunks[0]);
-  store<sizeof(T), kAligned>(view, row, spans[1], chunks[1]);
-}
-
-// Rounds to Out on the way.
-template <typename Out, bool kAligned, int N>
-RK_DEVICE void store_as(const View& view, int64_t row, const Spans& spans,
-                        const Two<Floats<N>>& values) {
-  store<sizeof(Out), kAligned>(view, row, spans[0], pack<Out>(values[0]));
-  store<sizeof(Out), kAligned>(view, row, spans[1], pack<Out>(values[1]));
-}
-
-// Asks for a chunk that a later iteration will load.
-template <typename T>
-RK_DEVICE void prefetch(const View& view, int64_t row, Span span) {
-#ifdef __CUDA_ARCH__
-  const T* address = static_cast<const T*>(view.data) + row + (span.first * view.channel);
-  if (span.count > 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
+// Stores the elements, of kBytes each, that a chunk of T became.
+template <int kBytes, bool kAligned, int kWords>
+RK_DEVICE void store_at(char* bytes, int64_t stride, int count, const Words<kWords>& words) {
+  constexpr int kCount = kWords * 4 / kBytes;
+  constexpr int kPiece = kWords < 4 ? kWords * 4 : 16;
+  if (count == 0) return;
+  auto* first = reinterpret_cast<Bits<kBytes>*>(bytes);
+  const bool whole = stride == 1 && count == kCount;
+  if (kAligned || (whole && low_bits(bytes) % kPiece == 0)) {
+    store_piece<0, kPiece>(words, bytes);
+    if constexpr (kWords == 8) store_piece<4, 16>(words, bytes + 16);
+  } else {
+    store_in_pieces<kBytes>(first, stride, count, words);
+  }
 }
 
 }  // namespace rk::cuda

@@ -1,5 +1,5 @@
-// Deals a gradient's work to blocks and threads. The plan depends on the shapes alone, and so does the
-// order in which a weight's gradient is summed.
+// Deals a gradient's work to blocks and threads. The plan depends on the shapes alone, and so does
+// the order in which a weight's gradient is summed.
 #include <algorithm>
 
 #include "cuda/cuda.h"
@@ -11,21 +11,30 @@
 namespace rk::cuda {
 namespace {
 
-// The launch for the streams that have wide rows, or for the others.
+// The kernel that a stream needs, unless it turns out to suit the direct one.
+Kernel kernel_for(const Pass& pass, const Stream& stream) {
+  if (stream.rotate) return Kernel::kHeadsBackward;
+  if (stream.norm.across_heads || stream.width > 2 * chunk_size(pass) * kMaxRowThreads) {
+    return Kernel::kLongNormBackward;
+  }
+  return stream.width > kNarrowWidth ? Kernel::kWideNormBackward : Kernel::kNarrowNormBackward;
+}
+
+// One launch, and the sum of its partial weight gradients.
 class Part {
  public:
-  Part(const Backward& backward, bool wide) : wide_(wide) {
+  // Takes streams [first, first + count), which need one kernel.
+  Part(const Backward& backward, int first, int count) {
     Pass& pass = plan_.plan.pass = backward.pass;
+    pass.stream_count = count;
     plan_.upstream_sum = backward.upstream_sum;
-    pass.stream_count = 0;
-    for (int i = 0; i < backward.pass.stream_count; ++i) {
-      if (has_wide_rows(backward.pass.streams[i]) != wide) continue;
-      const int kept = pass.stream_count++;
-      pass.streams[kept] = backward.pass.streams[i];
-      plan_.gradients[kept].upstream = backward.upstream[i];
-      reduction_.matrices[kept].result = backward.weight_gradient[i];
+    for (int i = 0; i < count; ++i) {
+      pass.streams[i] = backward.pass.streams[first + i];
+      View& upstream = plan_.gradients[i].upstream = backward.upstream[first + i];
+      View& result = reduction_.matrices[i].result = backward.weight_gradient[first + i];
+      merge_heads(pass.streams[i], {&upstream, &result, &plan_.upstream_sum});
     }
-    if (pass.stream_count == 0) return;
+    kernel_ = kernel_for(pass, pass.streams[0]);
     lay_out_channels(plan_.plan);
     deal();
   }
@@ -38,23 +47,21 @@ class Part {
 
   void run(float* workspace, int device, const rk_context& context, FaultRecord* faults) {
     const Pass& pass = plan_.plan.pass;
-    if (pass.stream_count == 0) return;
     plan_.plan.faults = faults;
     const int chunk = chunk_size(pass);
     bool aligned = is_aligned(plan_.upstream_sum, chunk);
     for (int i = 0; i < pass.stream_count; ++i) {
-      aligned &= is_aligned(pass, pass.streams[i]) && is_aligned(plan_.gradients[i].upstream, chunk);
+      aligned &=
+          is_aligned(pass, pass.streams[i]) && is_aligned(plan_.gradients[i].upstream, chunk);
       Reduction::Matrix& matrix = reduction_.matrices[i];
       if (!matrix.result) continue;
       matrix.partials = plan_.gradients[i].partials = workspace;
       workspace += floats_of(matrix);
     }
-    Kernel kernel = Kernel::kRowsBackward;
-    if (!wide_) {
-      const bool direct = aligned && !plan_.upstream_sum && is_direct(plan_.plan);
-      kernel = direct ? Kernel::kDirectHeadsBackward : Kernel::kHeadsBackward;
-    }
-    launch(find_kernel(kernel, pass.dtype(), aligned), geometry_, &plan_, device, context);
+    const bool direct = aligned && !plan_.upstream_sum && is_direct(plan_.plan);
+    const Kernel kernel = direct ? Kernel::kDirectHeadsBackward : kernel_;
+    launch(find_kernel(pass.dtype(), {kernel, aligned ? Form::kAligned : Form::kRagged}), geometry_,
+           &plan_, device, context);
     reduce(reduction_, pass.stream_count, device, context);
   }
 
@@ -73,28 +80,23 @@ class Part {
     return ceil_div(int64_t{matrix.rows} * matrix.columns, 4) * 4;
   }
 
-  int64_t row_items(int i) const {
-    const Stream& stream = plan_.plan.pass.streams[i];
-    return int64_t{plan_.plan.layouts[i].items.value} *
-           (stream.norm.across_heads ? stream.heads : 1);
+  bool takes_one_row() const {
+    return kernel_ == Kernel::kWideNormBackward || kernel_ == Kernel::kLongNormBackward;
   }
 
   void deal() {
     const Plan& plan = plan_.plan;
     const int count = plan.pass.stream_count;
     int64_t token_items = 0;
-    int64_t most = 0;
+    int64_t widest = 0;
     for (int i = 0; i < count; ++i) {
       token_items += int64_t{plan.pass.streams[i].heads} * plan.layouts[i].items.value;
-      most = std::max(most, row_items(i));
+      widest = std::max(widest, row_threads(plan.pass.streams[i], plan.layouts[i]));
     }
+    if (kernel_ == Kernel::kWideNormBackward) widest = segment_threads(plan.pass, plan.layouts[0]);
     geometry_.grid = dim3(0);
-    if (wide_) {
-      geometry_.threads = whole_warps(std::min<int64_t>(most, kMaxRowThreads));
-      geometry_.shared_bytes = sizeof(float) * 4 * kPartials;
-    } else {
-      geometry_.threads = most * 4 > tuning::kHeadThreads ? kMaxHeadThreads : tuning::kHeadThreads;
-    }
+    geometry_.threads = takes_one_row() ? whole_warps(std::min<int64_t>(widest, kMaxRowThreads))
+                                        : block_threads(widest);
     for (int i = 0; i < count; ++i) deal_stream(i, token_items);
   }
 
@@ -105,35 +107,34 @@ class Part {
     GradientLayout& gradient = plan_.gradients[i];
     Reduction::Matrix& matrix = reduction_.matrices[i];
     const int64_t threads = geometry_.threads;
-    const int64_t wave = wide_ ? tuning::kRowBackwardThreads : tuning::kBackwardThreads;
 
     gradient.per_head = stream.norm.weight.head != 0 || matrix.result.head != 0;
-    if (wide_) {
-      layout.rows = 1;
-      layout.run = stream.norm.across_heads ? stream.heads : 1;
-    } else {
-      layout.rows = static_cast<int>(threads / layout.items.value);
+    layout.row_threads = takes_one_row() ? Divisor::of(threads) : layout.items;
+    layout.rows = layout.row_threads.divide(threads).quotient;
+    if (stream.rotate && !gradient.per_head) {
       const int64_t longest =
-          std::min<int64_t>(plan.total * token_items / wave, tuning::kLongestBackwardRun);
-      layout.run = gradient.per_head ? 1 : even_run(stream.heads, longest);
-      geometry_.shared_bytes =
-          std::max(geometry_.shared_bytes, stage_bytes(layout, 2 * layout.rows));
+          plan.total * token_items / tuning::kWaveMultiprocessors / tuning::kBackwardThreads;
+      layout.run = even_run(stream.heads, std::min<int64_t>(longest, tuning::kLongestBackwardRun));
     }
+    const size_t shared = kernel_ == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
+                          : kernel_ == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
+                                                                 : use_staged_sums(layout, 2);
+    geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
     const int64_t groups = ceil_div(stream.heads, layout.run);
     layout.groups = Divisor::of(groups);
     gradient.tasks = countable(plan.total * groups);
 
     // The stream's share of the wave, trimmed so that every slot takes as many tasks.
-    const int64_t share = wave / threads * stream.heads * layout.items.value / token_items;
+    const int64_t wave = tuning::kWaveMultiprocessors * (tuning::kBackwardThreads / threads);
+    const int64_t share = wave * stream.heads * layout.items.value / token_items;
     const int64_t rounds = ceil_div(gradient.tasks, std::max<int64_t>(share, 1) * layout.rows);
     const int64_t multiple = gradient.per_head ? groups : 1;
     gradient.slots = ceil_div(ceil_div(gradient.tasks, rounds), multiple) * multiple;
     const int64_t blocks = ceil_div(gradient.slots, layout.rows);
-    layout.first_block = geometry_.grid.x;
-    geometry_.grid.x = countable(geometry_.grid.x + blocks);
+    add_blocks(layout, blocks, geometry_);
 
     if (!matrix.result) return;
-    const int64_t heads_written = wide_ ? blocks * layout.run
+    const int64_t heads_written = takes_one_row()     ? blocks * layout.run
                                   : gradient.per_head ? gradient.slots
                                                       : blocks;
     const int heads = matrix.result.head != 0 ? stream.heads : 1;
@@ -142,25 +143,34 @@ class Part {
     matrix.rows = static_cast<int>(countable(heads_written / heads));
   }
 
-  bool wide_;
+  Kernel kernel_;
   BackwardPlan plan_;
   Geometry geometry_;
   Reduction reduction_;
 };
 
+// Streams that rotate share a launch. The others each have their own.
+template <typename Visit>
+void for_each_part(const Backward& backward, const Visit& visit) {
+  const int streams = backward.pass.stream_count;
+  const int count = backward.pass.streams[0].rotate ? streams : 1;
+  for (int first = 0; first < streams; first += count) visit(Part(backward, first, count));
+}
+
 }  // namespace
 
 size_t workspace_bytes(const Backward& backward) {
-  if (backward.pass.stream_count == 0) return 0;
-  return sizeof(float) * std::max(Part(backward, true).workspace_floats(),
-                                  Part(backward, false).workspace_floats());
+  size_t floats = 0;
+  for_each_part(backward,
+                [&](const Part& part) { floats = std::max(floats, part.workspace_floats()); });
+  return sizeof(float) * floats;
 }
 
 void run(const Backward& backward, void* workspace, int device, const rk_context& context) {
   FaultRecord* faults = open_sink(context, device);
-  for (const bool wide : {true, false}) {
-    Part(backward, wide).run(static_cast<float*>(workspace), device, context, faults);
-  }
+  for_each_part(backward, [&](Part&& part) {
+    part.run(static_cast<float*>(workspace), device, context, faults);
+  });
 }
 
 void fill_zero(const View& weight_gradient, int heads, int width, int device,

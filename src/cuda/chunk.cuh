@@ -93,32 +93,34 @@ RK_DEVICE Values<T> rounded(const Values<T>& values) {
 }
 
 // Applies `function` element by element.
-template <int N, typename Function, typename... Rest>
-RK_DEVICE Floats<N> each(const Function& function, const Floats<N>& first, const Rest&... rest) {
-  Floats<N> result;
+template <typename Element, int N, typename Function, typename... Rest>
+RK_DEVICE Array<Element, N> each(const Function& function, const Array<Element, N>& first,
+                                 const Rest&... rest) {
+  Array<Element, N> result;
 #pragma unroll
   for (int i = 0; i < N; ++i) result[i] = function(first[i], rest[i]...);
   return result;
 }
 
-template <int N>
-RK_DEVICE Floats<N> operator+(const Floats<N>& a, const Floats<N>& b) {
-  return each([](float x, float y) { return x + y; }, a, b);
+// These also work on arrays of arrays.
+template <typename Element, int N>
+RK_DEVICE Array<Element, N> operator+(const Array<Element, N>& a, const Array<Element, N>& b) {
+  return each([](const Element& x, const Element& y) { return x + y; }, a, b);
 }
 
-template <int N>
-RK_DEVICE Floats<N> operator-(const Floats<N>& a, const Floats<N>& b) {
-  return each([](float x, float y) { return x - y; }, a, b);
+template <typename Element, int N>
+RK_DEVICE Array<Element, N> operator-(const Array<Element, N>& a, const Array<Element, N>& b) {
+  return each([](const Element& x, const Element& y) { return x - y; }, a, b);
 }
 
-template <int N>
-RK_DEVICE Floats<N> operator*(const Floats<N>& a, const Floats<N>& b) {
-  return each([](float x, float y) { return x * y; }, a, b);
+template <typename Element, int N>
+RK_DEVICE Array<Element, N> operator*(const Array<Element, N>& a, const Array<Element, N>& b) {
+  return each([](const Element& x, const Element& y) { return x * y; }, a, b);
 }
 
-template <int N>
-RK_DEVICE Floats<N> operator*(const Floats<N>& a, float factor) {
-  return each([=](float x) { return x * factor; }, a);
+template <typename Element, int N>
+RK_DEVICE Array<Element, N> operator*(const Array<Element, N>& a, float factor) {
+  return each([=](const Element& x) { return x * factor; }, a);
 }
 
 template <int N>

@@ -20,6 +20,8 @@ void run(const Backward& backward, void* workspace, int device, const rk_context
 void fill_zero(const View& weight_gradient, int heads, int width, int device,
                const rk_context& context);
 
+// Raises what is pending in the context's sink. Each call on a GPU starts with this.
+void begin_call(const rk_context& context);
 void check(rk_error_sink* sink);
 void release(rk_error_sink& sink) noexcept;
 

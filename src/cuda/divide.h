@@ -13,8 +13,8 @@ inline constexpr float kLargestDivisor = 0x1p40F;
 inline constexpr float kSmallestDividend = 0x1p-60F;
 inline constexpr float kLargestDividend = 0x1p60F;
 
-// Equals x / divisor if x has at most 11 significant bits, as fp16 and bf16 have, and `reciprocal` is
-// 1 / divisor rounded.
+// Equals x / divisor if x has at most 11 significant bits, as fp16 and bf16 have, and `reciprocal`
+// is 1 / divisor rounded.
 RK_HOST_DEVICE float divide_short(float x, float divisor, float reciprocal) {
   const float estimate = x * reciprocal;
   return fmaf(fmaf(-estimate, divisor, x), reciprocal, estimate);

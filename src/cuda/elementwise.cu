@@ -6,8 +6,8 @@
 
 #include "core/elementwise.h"
 #include "core/error.h"
+#include "cuda/cuda.h"
 #include "cuda/launch.cuh"
-#include "cuda/sink.h"
 
 namespace rk::cuda {
 namespace {
@@ -172,7 +172,7 @@ void launch_over(void (*kernel)(Parameter), const Parameter& parameter, int64_t 
   constexpr int64_t kBlockBytes = int64_t{kThreads} * kChunksPerThread * kChunkBytes;
   const int64_t blocks = (bytes + kBlockBytes - 1) / kBlockBytes;
   require(blocks <= INT32_MAX, "a tensor of ", bytes, " bytes is too large for one launch");
-  open_sink(context, device);
+  begin_call(context);
   launch(reinterpret_cast<const void*>(kernel), {dim3(static_cast<unsigned>(blocks)), kThreads},
          &parameter, device, context);
 }

@@ -1,20 +1,37 @@
-// A chunk's worth of weights or table entries, whose dtype is known only at run time. A warp stalls
-// at the first use of a load, so reading them and widening them are separate steps.
+// A chunk's worth of weights or table entries, of any compute type. A warp stalls at the first use
+// of a load, so reading them and widening them are separate steps.
 #pragma once
 
 #include "cuda/access.cuh"
 
 namespace rk::cuda {
 
+// How a weight or table can be read. A kernel that passes constants keeps only their code.
+struct Format {
+  DType dtype;
+  bool halves;          // half a chunk at a time: each half is empty, or whole, dense and aligned
+  bool chunks = false;  // likewise a chunk at a time
+
+  RK_DEVICE int size() const { return dtype == DType::kFloat32 ? 4 : 2; }
+};
+
 template <int N>
 class Factors {
  public:
-  // Each half is empty, or whole, dense and aligned.
-  RK_DEVICE void read_halves(const View& view, int64_t row, const Spans& halves) {
-    if (view.dtype == DType::kFloat32) {
-      read_halves<4>(view, row, halves);
+  RK_DEVICE void read_chunk(const char* address, DType dtype) {
+    if (dtype == DType::kFloat32) {
+      load_piece<0, 16>(words_, address);
+      if constexpr (N == 8) load_piece<4, 16>(words_, address + 16);
     } else {
-      read_halves<2>(view, row, halves);
+      load_piece<0, 2 * N>(words_, address);
+    }
+  }
+
+  RK_DEVICE void read_halves(const Two<const char*>& at, const Two<bool>& present, DType dtype) {
+    if (dtype == DType::kFloat32) {
+      read_halves<4 * kHalf>(at, present);
+    } else {
+      read_halves<2 * kHalf>(at, present);
     }
   }
 
@@ -37,12 +54,10 @@ class Factors {
  private:
   static constexpr int kHalf = N / 2;
 
-  template <int kBytes>
-  RK_DEVICE void read_halves(const View& view, int64_t row, const Spans& halves) {
-    constexpr int kPiece = kHalf * kBytes;
-    const auto* first = static_cast<const Bits<kBytes>*>(view.data) + row;
-    if (halves[0].count > 0) load_piece<0, kPiece>(words_, first + halves[0].first);
-    if (halves[1].count > 0) load_piece<kPiece / 4, kPiece>(words_, first + halves[1].first);
+  template <int kPiece>
+  RK_DEVICE void read_halves(const Two<const char*>& at, const Two<bool>& present) {
+    if (present[0]) load_piece<0, kPiece>(words_, at[0]);
+    if (present[1]) load_piece<kPiece / 4, kPiece>(words_, at[1]);
   }
 
   template <int kBytes, typename RowOf>
@@ -51,7 +66,7 @@ class Factors {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Span half = halves[i / kHalf];
-      const int column = half.first + (i % kHalf);
+      const uint32_t column = half.first + (i % kHalf);
       if (i % kHalf < half.count) {
         set_element<kBytes>(words_, i, data[row_of(column) + (column * view.channel)]);
       }
@@ -61,16 +76,20 @@ class Factors {
   Words<N> words_ = {};
 };
 
-// A chunk of a weight or other tensor along the channels. `vector` promises read_halves()'s terms.
+// A span of a weight, or of another tensor along the channels.
 template <typename T>
-RK_DEVICE Factors<kChunk<T>> read_factors(const View& view, int64_t row, Span span, bool vector) {
+RK_DEVICE Factors<kChunk<T>> read_factors(const View& view, int64_t row, Span span, Format format) {
   constexpr int kHalf = kChunk<T> / 2;
-  const Spans halves = {Span{span.first, min(span.count, kHalf)},
-                        Span{span.first + kHalf, span.count - kHalf}};
+  const char* at = static_cast<const char*>(view.data) + ((row + span.first) * format.size());
   Factors<kChunk<T>> factors;
-  if (vector) {
-    factors.read_halves(view, row, halves);
+  if (format.chunks) {
+    if (span.count > 0) factors.read_chunk(at, format.dtype);
+  } else if (format.halves) {
+    factors.read_halves({at, at + (kHalf * format.size())}, {span.count > 0, span.count > kHalf},
+                        format.dtype);
   } else {
+    const Spans halves = {Span{span.first, span.count},
+                          Span{span.first + kHalf, span.count - kHalf}};
     factors.gather(view, halves, [=](int) { return row; });
   }
   return factors;

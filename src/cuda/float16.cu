@@ -1,5 +1,3 @@
 #include "cuda/kernels.cuh"
 
-const void* rk::cuda::float16_kernel(Kernel kernel, bool aligned) {
-  return kernel_of<Half>(kernel, aligned);
-}
+const void* rk::cuda::float16_kernel(Variant variant) { return kernel_of<Half>(variant); }

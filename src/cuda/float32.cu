@@ -1,5 +1,3 @@
 #include "cuda/kernels.cuh"
 
-const void* rk::cuda::float32_kernel(Kernel kernel, bool aligned) {
-  return kernel_of<float>(kernel, aligned);
-}
+const void* rk::cuda::float32_kernel(Variant variant) { return kernel_of<float>(variant); }

@@ -1,5 +1,6 @@
 // Chooses the kernel for a pass, and deals its work to blocks and threads.
 #include <algorithm>
+#include <optional>
 
 #include "core/error.h"
 #include "cuda/cuda.h"
@@ -16,8 +17,8 @@ constexpr int kMaxSlabs = 65535;
 bool all_aligned(const Pass& pass) {
   const Extras& extras = pass.extras;
   const int chunk = chunk_size(pass);
-  return std::all_of(pass.streams, pass.streams + pass.stream_count,
-                     [&](const Stream& stream) { return is_aligned(pass, stream); }) &&
+  return std::ranges::all_of(streams_of(pass),
+                             [&](const Stream& stream) { return is_aligned(pass, stream); }) &&
          is_aligned(extras.residual, chunk) && is_aligned(extras.bias, chunk) &&
          is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
 }
@@ -27,26 +28,78 @@ bool only_normalises(const Pass& pass) {
   return pass.stream_count == 1 && stream.norm && !stream.rotate && !stream.to_cache;
 }
 
-int most_items(const Plan& plan) {
-  uint32_t most = 0;
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    if (plan.pass.streams[i].norm || regroups(plan.pass, plan.pass.streams[i])) {
-      most = std::max(most, plan.layouts[i].items.value);
-    }
-  }
-  return static_cast<int>(most);
+// Whether one block must hold all of a row or head at once.
+bool needs_whole_rows(const Pass& pass, const Stream& stream) {
+  return stream.norm || regroups(pass, stream);
 }
 
-Kernel choose_head_kernel(const Plan& plan, bool aligned) {
+// The threads of the widest such row.
+int64_t widest_row(const Plan& plan) {
+  int64_t widest = 1;
+  for (int i = 0; i < plan.pass.stream_count; ++i) {
+    const Stream& stream = plan.pass.streams[i];
+    if (needs_whole_rows(plan.pass, stream)) {
+      widest = std::max(widest, row_threads(stream, plan.layouts[i]));
+    }
+  }
+  return widest;
+}
+
+bool has_common_norm(const Pass& pass) {
+  const Stream& stream = pass.streams[0];
+  const View& weight = stream.norm.weight;
+  return weight && weight.dtype == pass.dtype() && is_aligned(weight, chunk_size(pass)) &&
+         (weight.batch | weight.token | weight.head) == 0 && stream.out.dtype == pass.dtype() &&
+         !pass.extras.bias && !pass.extras.widened && !pass.extras.inverse_rms;
+}
+
+// The forward kernel is also compiled for the dtypes of the table and the weights.
+std::optional<Variant> direct_variant(const Plan& plan) {
   const Pass& pass = plan.pass;
+  const auto compiled = [&](DType type) { return type == pass.dtype() || type == DType::kFloat32; };
+  Variant variant = {Kernel::kDirectHeads, Form::kAligned, pass.rotation.cos.dtype};
+  if (!is_direct(plan) || !compiled(variant.table)) return std::nullopt;
+  for (const Stream& stream : streams_of(pass)) {
+    if (!stream.norm) continue;
+    const View& weight = stream.norm.weight;
+    if (!weight || !compiled(weight.dtype) || !is_aligned(weight, chunk_size(pass)) ||
+        (variant.weight != DType::kOther && variant.weight != weight.dtype)) {
+      return std::nullopt;
+    }
+    variant.weight = weight.dtype;
+  }
+  return variant;
+}
+
+Kernel choose_norm_kernel(const Plan& plan, bool aligned, const DeviceInfo& info) {
+  const Stream& stream = plan.pass.streams[0];
+  if (stream.norm.across_heads) return Kernel::kLongNorm;
+  if (stream.width <= kNarrowWidth) return Kernel::kNarrowNorm;
+  const int64_t threads = segment_threads(plan.pass, plan.layouts[0]);
+  const bool fills = int64_t{plan.total} * stream.heads > info.multiprocessors;
+  if (aligned && threads <= int64_t{2} * kMostThreads &&
+      (threads > kMostThreads || (fills && threads >= tuning::kTwoItemThreads))) {
+    return Kernel::kWiderNorm;
+  }
+  return threads <= kMostThreads ? Kernel::kWideNorm : Kernel::kLongNorm;
+}
+
+Variant choose_variant(const Plan& plan, const DeviceInfo& info) {
+  const Pass& pass = plan.pass;
+  const bool aligned = all_aligned(pass);
+  const Form form = aligned ? Form::kAligned : Form::kRagged;
   if (pass.rotation.full_width || pass.rotation.rounding == Rounding::kFp32TiesAway) {
     if (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32) {
       fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
     }
-    return Kernel::kFullWidthHeads;
+    return {Kernel::kFullWidthHeads, form};
   }
-  if (aligned && is_direct(plan)) return Kernel::kDirectHeads;
-  return only_normalises(pass) ? Kernel::kNarrowNorm : Kernel::kHeads;
+  if (const auto direct = direct_variant(plan); direct && aligned) return *direct;
+  if (only_normalises(pass)) {
+    return {choose_norm_kernel(plan, aligned, info),
+            aligned && has_common_norm(pass) ? Form::kCommon : form};
+  }
+  return {widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows, form};
 }
 
 void cut_slabs(Plan& plan, Geometry& geometry) {
@@ -63,101 +116,75 @@ void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geo
     items += int64_t{plan.total} * pass.streams[i].heads * plan.layouts[i].items.value;
   }
   const int64_t wanted = int64_t{info.multiprocessors} * tuning::kThreadsPerMultiprocessor;
-  const int64_t longest =
-      kernel == Kernel::kNarrowNorm ? 1 : std::min<int64_t>(items / wanted, tuning::kLongestRun);
-  // Blocks that hold whole heads waste what is left over, so they are larger for wide heads.
-  const int threads = most_items(plan) * 4 > tuning::kHeadThreads ? kMaxHeadThreads
-                                                                  : tuning::kHeadThreads;
+  const int limit = kernel == Kernel::kNarrowNorm    ? 1
+                    : kernel == Kernel::kDirectHeads ? kLongestDirectRun
+                                                     : tuning::kLongestRun;
+  const int64_t longest = std::min<int64_t>(items / wanted, limit);
+  const int threads = block_threads(widest_row(plan));
   geometry.threads = kWarp;
   for (int i = 0; i < pass.stream_count; ++i) {
     const Stream& stream = pass.streams[i];
     Layout& layout = plan.layouts[i];
-    const auto per_head = static_cast<int>(layout.items.value);
-    layout.run = even_run(stream.heads, longest);
+    // A thread reads its weights once.
+    const bool one_head = stream.norm.across_heads || stream.norm.weight.head != 0;
+    layout.run = one_head ? 1 : even_run(stream.heads, longest);
     layout.groups = Divisor::of(ceil_div(stream.heads, layout.run));
-    layout.rows = threads / per_head;
-    layout.threads = stream.norm || regroups(pass, stream) ? layout.rows * per_head : threads;
-    layout.first_block = geometry.grid.x;
-    const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * per_head);
-    geometry.grid.x = countable(geometry.grid.x + ceil_div(work, layout.threads));
+    layout.threads = threads;
+    if (needs_whole_rows(pass, stream)) {
+      layout.row_threads = Divisor::of(row_threads(stream, layout));
+      layout.rows = layout.row_threads.divide(threads).quotient;
+      layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
+    }
+    const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * layout.items.value);
+    add_blocks(layout, ceil_div(work, layout.threads), geometry);
     geometry.threads = std::max<unsigned>(geometry.threads, whole_warps(layout.threads));
     if (stream.norm && kernel != Kernel::kDirectHeads) {
-      geometry.shared_bytes = std::max(geometry.shared_bytes, stage_bytes(layout, layout.rows));
+      geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
     }
   }
 }
 
-void deal_rows(Plan& plan, const DeviceInfo& info, Geometry& geometry) {
-  const Pass& pass = plan.pass;
-  int64_t items = 0;
-  int least_threads = kWarp;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
+void deal_wide_rows(Plan& plan, int items, Geometry& geometry) {
+  Layout& layout = plan.layouts[0];
+  layout.groups = Divisor::of(plan.pass.streams[0].heads);
+  add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
+  geometry.threads = whole_warps(ceil_div(segment_threads(plan.pass, layout), items));
+  geometry.shared_bytes = use_segment_sums(layout, 1);
+}
+
+void deal_long_rows(Plan& plan, Geometry& geometry) {
+  geometry.threads = whole_warps(std::min<int64_t>(widest_row(plan), kMaxRowThreads));
+  for (int i = 0; i < plan.pass.stream_count; ++i) {
+    const Stream& stream = plan.pass.streams[i];
     Layout& layout = plan.layouts[i];
-    layout.run = stream.norm && !stream.norm.across_heads ? 1 : stream.heads;
+    geometry.shared_bytes = use_row_sums(stream, layout, 1);
     layout.groups = Divisor::of(stream.heads / layout.run);
-    layout.first_block = geometry.grid.x;
-    geometry.grid.x = countable(geometry.grid.x + (int64_t{plan.slab} * layout.groups.value));
-    items = std::max(items, int64_t{layout.run} * layout.items.value);
-    if (regroups(pass, stream)) least_threads = std::max<int>(least_threads, layout.items.value);
+    layout.rows = std::max(1, layout.items.divide(geometry.threads).quotient);
+    add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
   }
-  const bool fills = int64_t{geometry.grid.x} * geometry.grid.y >= 8 * info.multiprocessors;
-  const int64_t rounds = std::max<int64_t>(ceil_div(items, kMaxRowThreads),
-                                           fills ? tuning::kRowItems : 1);
-  geometry.threads = whole_warps(std::max<int64_t>(ceil_div(items, rounds), least_threads));
-  geometry.shared_bytes = sizeof(float) * kPartials;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    Layout& layout = plan.layouts[i];
-    layout.rows = std::max<int>(1, geometry.threads / layout.items.value);
-  }
-}
-
-// Either all norms of the pass have wide rows, or none has.
-void launch_pass(const Pass& pass, bool wide, int device, const rk_context& context,
-                 FaultRecord* faults) {
-  const DeviceInfo info = device_info(device);
-  Plan plan = {.faults = faults, .pass = pass};
-  lay_out_channels(plan);
-  bool aligned = all_aligned(pass);
-  Geometry geometry;
-  cut_slabs(plan, geometry);
-  Kernel kernel = only_normalises(pass) ? Kernel::kWideNorm : Kernel::kRows;
-  if (wide) {
-    aligned &= std::none_of(pass.streams, pass.streams + pass.stream_count, [](const Stream& s) {
-      return s.norm.stage == NormStage::kAfterRotation;
-    });
-    deal_rows(plan, info, geometry);
-  } else {
-    kernel = choose_head_kernel(plan, aligned);
-    deal_heads(plan, kernel, info, geometry);
-  }
-  launch(find_kernel(kernel, pass.dtype(), aligned), geometry, &plan, device, context);
-}
-
-Pass with_streams(const Pass& pass, bool wide) {
-  Pass part = pass;
-  part.stream_count = static_cast<int>(
-      std::copy_if(pass.streams, pass.streams + pass.stream_count, part.streams,
-                   [&](const Stream& stream) { return has_wide_rows(stream) == wide; }) -
-      part.streams);
-  return part;
 }
 
 }  // namespace
 
 void run(const Pass& pass, int device, const rk_context& context) {
-  FaultRecord* faults = open_sink(context, device);
-  bool wide = false;
-  bool narrow = false;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    if (pass.streams[i].norm) (has_wide_rows(pass.streams[i]) ? wide : narrow) = true;
-  }
-  if (wide && narrow) {
-    launch_pass(with_streams(pass, true), true, device, context, faults);
-    launch_pass(with_streams(pass, false), false, device, context, faults);
+  Plan plan = {.faults = open_sink(context, device), .pass = pass};
+  Extras& extras = plan.pass.extras;
+  merge_heads(plan.pass.streams[0], {&extras.residual, &extras.bias, &extras.sum, &extras.widened});
+  lay_out_channels(plan);
+  const DeviceInfo info = device_info(device);
+  const Variant variant = choose_variant(plan, info);
+  const Kernel kernel = variant.kernel;
+
+  Geometry geometry;
+  cut_slabs(plan, geometry);
+  if (kernel == Kernel::kWideNorm || kernel == Kernel::kWiderNorm) {
+    deal_wide_rows(plan, kernel == Kernel::kWideNorm ? 1 : 2, geometry);
+  } else if (kernel == Kernel::kLongNorm || kernel == Kernel::kLongRows) {
+    deal_long_rows(plan, geometry);
   } else {
-    launch_pass(pass, wide, device, context, faults);
+    deal_heads(plan, kernel, info, geometry);
   }
+  launch(find_kernel(pass.dtype(), variant), geometry, &plan, device, context);
 }
 
 }  // namespace rk::cuda

@@ -23,14 +23,14 @@ RK_DEVICE Span clipped(int first, int size, int end) {
   return {first, max(0, min(size, end - first))};
 }
 
-// The item of the pairs that start at `low` and at `high`. Unless the rotation both reads and writes
-// neighbours, `high` continues `low`.
+// The item of the pairs that start at `low` and at `high`. Unless the rotation both reads and
+// writes neighbours, `high` continues `low`.
 template <typename T, bool kAligned>
 RK_DEVICE Item item_of_pairs(const Rotation& rotation, int offset, int low, int high) {
   constexpr int kHalf = kChunk<T> / 2;
-  const Spans pairs = kAligned ? Spans{Span{low, kHalf}, Span{high, kHalf}}
-                               : Spans{clipped(low, kHalf, rotation.pairs),
-                                       clipped(high, kHalf, rotation.pairs)};
+  const Spans pairs =
+      kAligned ? Spans{Span{low, kHalf}, Span{high, kHalf}}
+               : Spans{clipped(low, kHalf, rotation.pairs), clipped(high, kHalf, rotation.pairs)};
   const auto channels = [&](bool interleaved) -> Spans {
     const int both = pairs[0].count + pairs[1].count;
     return {Span{offset + (interleaved ? 2 * low : low), interleaved ? 2 * pairs[0].count : both},
@@ -63,6 +63,13 @@ RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Lay
   return {spans, spans};
 }
 
+// What item_at() gives for a stream that does not rotate.
+template <typename T>
+RK_DEVICE Spans plain_spans(const Layout& layout, int index, int width) {
+  return {clipped(index * kChunk<T>, kChunk<T>, width),
+          clipped((index + layout.plain_items) * kChunk<T>, kChunk<T>, width)};
+}
+
 // The stream that this block works on.
 RK_DEVICE int stream_of_block(const Plan& plan) {
   return int{blockIdx.x >= plan.layouts[1].first_block} +
@@ -71,10 +78,10 @@ RK_DEVICE int stream_of_block(const Plan& plan) {
 
 // A task's token and heads. An idle thread gets token 0 and no heads.
 struct Task {
-  int token = 0;  // counted on across the batch
-  int b = 0;
-  int s = 0;
-  int head = 0;
+  uint32_t token = 0;  // counted on across the batch
+  uint32_t b = 0;
+  uint32_t s = 0;
+  uint32_t head = 0;
   int heads = 0;
 
   RK_DEVICE Task(const Plan& plan, const Stream& stream, const Layout& layout, uint32_t first_token,
@@ -86,10 +93,12 @@ struct Task {
     b = batch_row;
     s = within;
     head = group * layout.run;
-    heads = active ? min(layout.run, stream.heads - head) : 0;
+    heads = active ? min(layout.run, stream.heads - static_cast<int>(head)) : 0;
   }
 
-  RK_DEVICE int64_t offset(const View& view) const { return view.offset(b, s, head); }
+  RK_DEVICE int64_t offset(const View& view, uint32_t further_heads = 0) const {
+    return view.offset(b, s, head + further_heads);
+  }
 };
 
 }  // namespace rk::cuda

@@ -1,45 +1,69 @@
 // Instantiates every kernel of one dtype.
 #pragma once
 
-#include "cuda/backward_kernels.cuh"
+#include "cuda/backward_kernel.cuh"
 #include "cuda/head_kernel.cuh"
 #include "cuda/kernels.h"
+#include "cuda/long_kernels.cuh"
 #include "cuda/norm_kernel.cuh"
-#include "cuda/row_kernel.cuh"
 
 namespace rk::cuda {
 
-template <typename T, bool kAligned>
-const void* kernel_of(Kernel kernel) {
-  const auto erased = [](auto* function) { return reinterpret_cast<const void*>(function); };
-  switch (kernel) {
+template <typename Parameter>
+const void* erased(void (*kernel)(Parameter)) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
+template <typename T, typename Table>
+const void* direct_kernel_of(DType weight) {
+  if (weight == DType::kOther) return erased(direct_kernel<T, Table, void>);
+  if (weight == DType::kFloat32) return erased(direct_kernel<T, Table, float>);
+  return erased(direct_kernel<T, Table, T>);
+}
+
+template <typename T, Form kForm>
+const void* kernel_of(Variant variant) {
+  constexpr bool kAligned = kForm != Form::kRagged;
+  constexpr Form kAtLeastAligned = kAligned ? kForm : Form::kAligned;
+  constexpr Form kAtMostAligned = kAligned ? Form::kAligned : kForm;
+  switch (variant.kernel) {
     case Kernel::kDirectHeads:
-      return erased(head_kernel<T, true, Tables::kPlain>);
+      return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant.weight)
+                                              : direct_kernel_of<T, T>(variant.weight);
     case Kernel::kHeads:
       return erased(head_kernel<T, kAligned, Tables::kAny>);
     case Kernel::kFullWidthHeads:
       if constexpr (sizeof(T) == 2) return erased(head_kernel<T, kAligned, Tables::kFullWidth>);
       break;
     case Kernel::kNarrowNorm:
-      return erased(narrow_norm_kernel<T, kAligned>);
+      return erased(narrow_norm_kernel<T, kForm>);
     case Kernel::kWideNorm:
-      return erased(wide_norm_kernel<T, kAligned>);
-    case Kernel::kRows:
-      return erased(row_kernel<T, kAligned>);
+      return erased(wide_norm_kernel<T, kForm, 1>);
+    case Kernel::kWiderNorm:
+      return erased(wide_norm_kernel<T, kAtLeastAligned, 2>);
+    case Kernel::kLongNorm:
+      return erased(long_norm_kernel<T, kAtMostAligned>);
+    case Kernel::kLongRows:
+      return erased(long_row_kernel<T>);
     case Kernel::kDirectHeadsBackward:
-      if constexpr (sizeof(T) == 2) return erased(head_backward_kernel<T, true, Tables::kPlain>);
-      break;
+      return erased(backward_kernel<T, true, Tables::kPlain, DirectSums<2>>);
     case Kernel::kHeadsBackward:
-      return erased(head_backward_kernel<T, kAligned, Tables::kAny>);
-    case Kernel::kRowsBackward:
-      return erased(row_backward_kernel<T, kAligned>);
+      return erased(backward_kernel<T, kAligned, Tables::kAny, StagedSums<2>>);
+    case Kernel::kNarrowNormBackward:
+      return erased(backward_kernel<T, kAligned, Tables::kNone, StagedSums<2>>);
+    case Kernel::kWideNormBackward:
+      return erased(backward_kernel<T, kAligned, Tables::kNone, SegmentSums<2>>);
+    case Kernel::kLongNormBackward:
+      return erased(long_backward_kernel<T, kAligned>);
   }
   return nullptr;
 }
 
 template <typename T>
-const void* kernel_of(Kernel kernel, bool aligned) {
-  return aligned ? kernel_of<T, true>(kernel) : kernel_of<T, false>(kernel);
+const void* kernel_of(Variant variant) {
+  if (variant.form == Form::kCommon) return kernel_of<T, Form::kCommon>(variant);
+  if (variant.form == Form::kAligned) return kernel_of<T, Form::kAligned>(variant);
+  return kernel_of<T, Form::kRagged>(variant);
 }
 
 }  // namespace rk::cuda

@@ -8,32 +8,55 @@
 namespace rk::cuda {
 
 enum class Kernel : uint8_t {
-  // A thread takes one item of several heads. These take a Plan.
+  // These take a Plan. A thread takes one item of several heads:
   kDirectHeads,  // the common options; sums, if any, need no shared memory
   kHeads,
   kFullWidthHeads,  // full-width tables and ties away from zero; no norm
-  kNarrowNorm,      // a norm and its extras, with no rotation
-  // A block takes a row, and reads it twice.
+  // A norm and its extras, with no rotation:
+  kNarrowNorm,
   kWideNorm,
-  kRows,
+  kWiderNorm,  // two items for each thread; aligned only
+  // Rows that a block cannot hold, and so reads twice:
+  kLongNorm,
+  kLongRows,
+
   // These take a BackwardPlan.
   kDirectHeadsBackward,
   kHeadsBackward,
-  kRowsBackward,
+  kNarrowNormBackward,
+  kWideNormBackward,
+  kLongNormBackward,
 };
 
+// Threads of a block. The kernels for wide norms need fewer registers, and take kMostThreads.
 inline constexpr int kMaxHeadThreads = 256;
 inline constexpr int kMaxRowThreads = 512;
+inline constexpr int kMostThreads = 1024;
 
-// `aligned` promises that every chunk is whole, and aligned in every tensor of T.
-const void* float32_kernel(Kernel kernel, bool aligned);
-const void* float16_kernel(Kernel kernel, bool aligned);
-const void* bfloat16_kernel(Kernel kernel, bool aligned);
+// The most heads that a thread of kDirectHeads takes.
+inline constexpr int kLongestDirectRun = 2;
 
-inline const void* find_kernel(Kernel kernel, DType dtype, bool aligned) {
-  if (dtype == DType::kFloat32) return float32_kernel(kernel, aligned);
-  if (dtype == DType::kFloat16) return float16_kernel(kernel, aligned);
-  return bfloat16_kernel(kernel, aligned);
+enum class Form : uint8_t {
+  kRagged,
+  kAligned,  // every chunk is whole, and aligned in every tensor but weights and tables
+  kCommon,   // also: a norm with one aligned weight of T, a result of T, and no extra but the sum
+};
+
+struct Variant {
+  Kernel kernel;
+  Form form;
+  // For kDirectHeads: T or float32. The weight's is kOther if no stream has a norm.
+  DType table = DType::kOther;
+  DType weight = DType::kOther;
+};
+
+const void* float32_kernel(Variant variant);
+const void* float16_kernel(Variant variant);
+const void* bfloat16_kernel(Variant variant);
+
+inline const void* find_kernel(DType dtype, Variant variant) {
+  if (dtype == DType::kFloat32) return float32_kernel(variant);
+  return dtype == DType::kFloat16 ? float16_kernel(variant) : bfloat16_kernel(variant);
 }
 
 // Takes a Reduction.

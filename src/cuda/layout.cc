@@ -1,9 +1,11 @@
 #include "cuda/layout.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
-#include "core/token.h"
+#include "cuda/kernels.h"
+#include "cuda/tuning.h"
 
 namespace rk::cuda {
 namespace {
@@ -35,15 +37,37 @@ void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   if (std::has_single_bit(static_cast<unsigned>(layout.count))) {
     layout.inverse_count = 1 / static_cast<float>(layout.count);
   }
-  layout.pitch = static_cast<int>(ceil_div(layout.count, 8) * 8);
+  if (layout.count > kNarrowWidth) layout.segments = Divisor::of(ceil_div(layout.count, kSegment));
   layout.width = Divisor::of(stream.width);
   layout.vector_weight = !stream.norm.weight || (is_cut_at(pass, stream, chunk / 2) &&
                                                  is_aligned(stream.norm.weight, chunk / 2));
   const bool sums_rotated = stream.rotate && stream.norm.stage == NormStage::kAfterRotation;
   layout.whole_chunks = sums_rotated ? is_cut_at(pass, stream, chunk)
                                      : !stream.norm.across_heads || stream.width % chunk == 0;
-  // Single elements are summed one by one, and those are not aligned.
-  if (has_wide_rows(stream) && !layout.whole_chunks) layout.vector_weight = !stream.norm.weight;
+}
+
+Lookup lookup_for(const Pass& pass) {
+  const Positions& positions = pass.positions;
+  const auto clipped = [](int64_t count) {
+    return static_cast<uint32_t>(std::clamp<int64_t>(count, 0, INT32_MAX));
+  };
+  const auto words = [](const View& ids) { return ids ? size_of(ids.dtype) / 4 : 0; };
+  const bool own_rows = positions.source == PositionSource::kTableRows;
+  const bool starts = positions.source == PositionSource::kStarts;
+  const bool simple = positions.source != PositionSource::kPacked && positions.axes == 1 &&
+                      (!starts || positions.batch_step <= pass.tokens);
+  const int64_t rows = own_rows ? INT32_MAX : pass.rotation.rows;
+  return {
+      .ids = simple ? clipped(starts && positions.run != 0 ? rows - positions.run + 1 : rows) : 0,
+      .rows = clipped(rows),
+      .slots = clipped(pass.slots.used ? pass.slots.capacity : INT32_MAX),
+      .batch_step = starts ? clipped(positions.batch_step) : 0,
+      .token_step = own_rows || starts ? 1U : 0U,
+      .position_words = words(positions.ids),
+      .slot_words = words(pass.slots.ids),
+      .block_size =
+          Divisor::of(pass.slots.used && !pass.slots.dense ? pass.slots.block_size : INT32_MAX),
+  };
 }
 
 }  // namespace
@@ -61,9 +85,26 @@ bool is_aligned(const Pass& pass, const Stream& stream) {
          is_aligned(stream.out, chunk);
 }
 
+void merge_heads(Stream& stream, std::initializer_list<View*> others) {
+  if (!stream.norm.across_heads || stream.rotate || stream.to_cache) return;
+  const auto continues = [&](const View* view) {
+    return !*view || view->head == view->channel * stream.width;
+  };
+  const auto own = {&stream.in, &stream.out, &stream.norm.weight};
+  if (!std::ranges::all_of(own, continues) || !std::ranges::all_of(others, continues)) return;
+  for (const auto& views : {own, others}) {
+    for (View* view : views) view->head = 0;
+  }
+  stream.width *= std::exchange(stream.heads, 1);
+  stream.norm.across_heads = false;
+}
+
 void lay_out_channels(Plan& plan) {
   const Pass& pass = plan.pass;
-  const Rotation& rotation = pass.rotation;
+  Rotation& rotation = plan.pass.rotation;
+  if (pass.positions.source != PositionSource::kTableRows)
+    rotation.cos.batch = rotation.sin.batch = 0;
+  plan.lookup = lookup_for(pass);
   const int half = chunk_size(pass) / 2;
   plan.total = countable(pass.batch * pass.tokens);
   plan.slab = plan.total;
@@ -76,8 +117,8 @@ void lay_out_channels(Plan& plan) {
 bool is_direct(const Plan& plan) {
   const Pass& pass = plan.pass;
   const Extras& extras = pass.extras;
-  if (!plan.vector_table || !has_plain_positions(pass.positions) || pass.rotation.scale != 1 ||
-      extras.residual || extras.widened || extras.inverse_rms) {
+  if (!plan.vector_table || pass.rotation.scale != 1 || extras.residual || extras.widened ||
+      extras.inverse_rms) {
     return false;
   }
   for (int i = 0; i < pass.stream_count; ++i) {
@@ -85,7 +126,7 @@ bool is_direct(const Plan& plan) {
     const View& weight = stream.norm.weight;
     if (regroups(pass, stream)) return false;
     if (!stream.norm) continue;
-    const bool in_place_for_fold = chunk_size(pass) == 8 && stream.width == kSegment &&
+    const bool in_place_for_fold = stream.width == kSegment && !stream.norm.across_heads &&
                                    (!stream.rotate || 2 * pass.rotation.pairs == kSegment);
     if (!in_place_for_fold || stream.norm.stage != NormStage::kBeforeRotation ||
         !plan.layouts[i].vector_weight || (weight.batch | weight.token | weight.head) != 0 ||
@@ -102,8 +143,32 @@ int even_run(int heads, int64_t limit) {
   return run;
 }
 
-size_t stage_bytes(const Layout& layout, int rows) {
-  return sizeof(float) * rows * (layout.pitch + 1);
+size_t use_staged_sums(Layout& layout, int sums) {
+  layout.pitch = static_cast<int>(ceil_div(layout.count, 8) * 8);
+  return sizeof(float) * sums * layout.rows * (layout.pitch + 1 + layout.segments.value);
+}
+
+size_t use_segment_sums(Layout& layout, int sums) {
+  layout.pitch = static_cast<int>(ceil_div(layout.segments.value, 8) * 8);
+  return sizeof(float) * 2 * sums * layout.pitch;
+}
+
+size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
+  // Otherwise the terms are read one by one.
+  layout.vector_weight &= layout.whole_chunks;
+  layout.run = stream.norm && !stream.norm.across_heads ? 1 : stream.heads;
+  return sizeof(float) * 2 * sums * kPartials;
+}
+
+int block_threads(int64_t row_threads) {
+  // What is left over after the last whole row is wasted, so wide rows get larger blocks.
+  if (row_threads * 4 <= tuning::kHeadThreads) return tuning::kHeadThreads;
+  return std::max(kMaxHeadThreads, whole_warps(row_threads));
+}
+
+void add_blocks(Layout& layout, int64_t count, Geometry& geometry) {
+  layout.first_block = geometry.grid.x;
+  geometry.grid.x = countable(geometry.grid.x + count);
 }
 
 uint32_t countable(int64_t count) {

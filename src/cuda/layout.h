@@ -3,7 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <span>
 
+#include "cuda/device.h"
 #include "cuda/plan.h"
 
 namespace rk::cuda {
@@ -11,6 +14,10 @@ namespace rk::cuda {
 constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int whole_warps(int64_t threads) {
   return static_cast<int>(ceil_div(threads, kWarp) * kWarp);
+}
+
+inline std::span<const Stream> streams_of(const Pass& pass) {
+  return {pass.streams, static_cast<size_t>(pass.stream_count)};
 }
 
 inline int chunk_size(const Pass& pass) { return pass.dtype() == DType::kFloat32 ? 4 : 8; }
@@ -21,9 +28,18 @@ bool is_aligned(const View& view, int elements);
 // Whether every chunk of the stream is whole, and aligned in its input and output.
 bool is_aligned(const Pass& pass, const Stream& stream);
 
-// Whether the stream's norm takes a block for each row.
-inline bool has_wide_rows(const Stream& stream) {
-  return stream.norm && (stream.norm.across_heads || stream.width > kNarrowWidth);
+// Makes one head of a token's heads, if a norm spans them and they lie end to end in the stream's
+// views and in `others`.
+void merge_heads(Stream& stream, std::initializer_list<View*> others);
+
+// The threads that hold a row, with one item each.
+inline int64_t row_threads(const Stream& stream, const Layout& layout) {
+  return int64_t{layout.items.value} * (stream.norm.across_heads ? stream.heads : 1);
+}
+
+// Likewise for a row laid out by segments.
+inline int64_t segment_threads(const Pass& pass, const Layout& layout) {
+  return int64_t{layout.segments.value} * kPartials / chunk_size(pass);
 }
 
 inline bool regroups(const Pass& pass, const Stream& stream) {
@@ -39,8 +55,17 @@ bool is_direct(const Plan& plan);
 // The longest run, up to `limit`, that wastes at most an eighth of the threads' work.
 int even_run(int heads, int64_t limit);
 
-// Bytes of shared memory for `rows` staged rows.
-size_t stage_bytes(const Layout& layout, int rows);
+// These prepare the layout for StagedSums, SegmentSums or row_sums() to take `sums` sums of each
+// row, and return the bytes of shared memory.
+size_t use_staged_sums(Layout& layout, int sums);
+size_t use_segment_sums(Layout& layout, int sums);
+size_t use_row_sums(const Stream& stream, Layout& layout, int sums);
+
+// The threads of a block that holds whole rows of `row_threads`, at most kMaxRowThreads.
+int block_threads(int64_t row_threads);
+
+// Gives the stream the next `count` blocks of the grid.
+void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
 
 // Fails beyond the 32 bits that kernels count threads, blocks and tokens in.
 uint32_t countable(int64_t count);

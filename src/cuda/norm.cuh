@@ -19,44 +19,32 @@ struct Rms {
       : value(sqrtf(mean_of(sum, layout) + norm.eps)), inverse(1.0F / value) {}
 };
 
-template <int N>
-RK_DEVICE Two<Floats<N>> squares(const Two<Floats<N>>& x) {
-  return {x[0] * x[0], x[1] * x[1]};
+RK_DEVICE Format weight_format(const Norm& norm, const Layout& layout) {
+  return {norm.weight.dtype, layout.vector_weight};
 }
 
-// The weights of a chunk, as loaded.
+// The weights of an item, as loaded. A format that promises whole chunks promises a weight.
 template <typename T>
-class WeightRead {
+class WeightsRead {
  public:
-  WeightRead() = default;
-  RK_DEVICE WeightRead(const Norm& norm, int64_t row, Span span, bool vector) {
-    if (norm.weight) factors_ = read_factors<T>(norm.weight, row, span, vector);
+  WeightsRead() = default;
+  RK_DEVICE WeightsRead(const Norm& norm, int64_t row, const Spans& spans, Format format) {
+    if (!format.chunks && !norm.weight) return;
+    factors_ = {read_factors<T>(norm.weight, row, spans[0], format),
+                read_factors<T>(norm.weight, row, spans[1], format)};
   }
 
   // Ones where there is no weight.
-  RK_DEVICE Values<T> values(const Norm& norm) const {
-    if (!norm.weight) return filled<kChunk<T>>(1);
-    const Values<T> weights = factors_.values(norm.weight.dtype);
-    return norm.unit_offset ? filled<kChunk<T>>(1) + weights : weights;
+  RK_DEVICE Two<Values<T>> values(const Norm& norm, Format format) const {
+    const Values<T> ones = filled<kChunk<T>>(1);
+    if (!format.chunks && !norm.weight) return {ones, ones};
+    const Two<Values<T>> w = {factors_[0].values(format.dtype), factors_[1].values(format.dtype)};
+    if (norm.unit_offset) return {ones + w[0], ones + w[1]};
+    return w;
   }
 
  private:
-  Factors<kChunk<T>> factors_;
-};
-
-// Likewise for an item.
-template <typename T>
-struct WeightsRead {
-  Two<WeightRead<T>> chunks;
-
-  WeightsRead() = default;
-  RK_DEVICE WeightsRead(const Norm& norm, int64_t row, const Spans& spans, bool vector)
-      : chunks{WeightRead<T>(norm, row, spans[0], vector),
-               WeightRead<T>(norm, row, spans[1], vector)} {}
-
-  RK_DEVICE Two<Values<T>> values(const Norm& norm) const {
-    return {chunks[0].values(norm), chunks[1].values(norm)};
-  }
+  Two<Factors<kChunk<T>>> factors_;
 };
 
 // Out of line: it is rare in 16 bits, and long.
@@ -86,10 +74,10 @@ RK_DEVICE Two<Values<T>> normalised(const Norm& norm, Two<Values<T>> x, const Rm
     const bool is_short = exact && sizeof(T) == 2;
     x = {divided(x[0], rms, is_short), divided(x[1], rms, is_short)};
   } else {
-    x = {x[0] * rms.inverse, x[1] * rms.inverse};
+    x = x * rms.inverse;
   }
   if (sizeof(T) == 2 && norm.round_before_weight) x = {rounded<T>(x[0]), rounded<T>(x[1])};
-  return {x[0] * weights[0], x[1] * weights[1]};
+  return x * weights;
 }
 
 }  // namespace rk::cuda

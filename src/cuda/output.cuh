@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "core/token.h"
+#include "cuda/cursor.cuh"
 #include "cuda/norm.cuh"
 
 namespace rk::cuda {
@@ -21,29 +22,44 @@ __device__ __noinline__ Words<kChunk<T> / 4> quantised(Chunk chunk, float scale)
   return words;
 }
 
+// Writes one item of a task's heads, one head after another.
 template <typename T, bool kAligned>
 class Output {
  public:
-  RK_DEVICE Output(const Stream& stream, const Task& task, const Token& token)
-      : row_(stream.to_cache ? stream.out.offset(token.block, token.slot)
-                             : stream.out.offset(task.b, task.s)),
-        wanted_(token.action != Action::kSkip && (token.cached || !stream.to_cache)) {}
+  RK_DEVICE Output(const Stream& stream, const Task& task, const Spans& spans, uint32_t head = 0)
+      : head_(task.head + head),
+        cursor_(stream.out,
+                stream.to_cache ? head_ * stream.out.head : task.offset(stream.out, head), spans,
+                size(stream)) {}
+
+  RK_DEVICE void place(const Stream& stream, const Token& token) {
+    wanted_ = token.action != Action::kSkip && (token.cached || !stream.to_cache);
+    if (!stream.to_cache) return;
+    const auto block = static_cast<uint32_t>(token.block);
+    cursor_.advance(stream.out.offset(block, static_cast<uint32_t>(token.slot)), size(stream));
+  }
 
   RK_DEVICE bool wanted() const { return wanted_; }
 
-  RK_DEVICE void write(const Stream& stream, int head, const Spans& spans,
-                       const Two<Chunk>& x) const {
+  RK_DEVICE void write(const Stream& stream, const Two<Chunk>& x) {
     if (!wanted_) return;
-    const int64_t row = row_ + (head * stream.out.head);
-    if (!stream.scale) return store_both<T, kAligned>(stream.out, row, spans, x);
-    const float scale = static_cast<const float*>(stream.scale.data)[head * stream.scale.head];
-    store<1, kAligned>(stream.out, row, spans[0], quantised<T>(x[0], scale));
-    store<1, kAligned>(stream.out, row, spans[1], quantised<T>(x[1], scale));
+    if (stream.scale) {
+      const float scale = static_cast<const float*>(stream.scale.data)[head_++ * stream.scale.head];
+      cursor_.store(
+          Two<Words<kChunk<T> / 4>>{quantised<T>(x[0], scale), quantised<T>(x[1], scale)});
+      cursor_.advance(stream.out.head, 1);
+    } else {
+      cursor_.store(x);
+      cursor_.advance(stream.out.head);
+    }
   }
 
  private:
-  int64_t row_;
-  bool wanted_;
+  RK_DEVICE static int size(const Stream& stream) { return stream.scale ? 1 : sizeof(T); }
+
+  uint32_t head_;
+  Cursor<T, kAligned> cursor_;
+  bool wanted_ = false;
 };
 
 }  // namespace rk::cuda

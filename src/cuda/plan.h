@@ -44,7 +44,7 @@ struct Divisor {
 
 struct Layout {
   // Channels.
-  Divisor items;           // of a head
+  Divisor items;  // of a head
   int rotated_items = 0;
   int plain_items = 0;
   int leading_chunks = 0;  // plain chunks before the rotated channels
@@ -53,24 +53,40 @@ struct Layout {
   // Threads. A task is `run` neighbouring heads of one token, and takes `items` threads.
   uint32_t first_block = UINT32_MAX;
   int threads = 0;  // of a block that have work
-  int rows = 0;     // tasks that a block holds at once, if it holds whole ones
+  int rows = 0;     // that a block holds at once, if it holds whole ones
+  Divisor row_threads;
   int run = 1;
   Divisor groups;  // tasks of a token
 
   // The norm. A row is a head, or all heads of a token.
   int count = 0;            // elements of a row
   float inverse_count = 0;  // if that is exact; otherwise 0
-  int pitch = 0;            // floats between rows staged in shared memory
+  int pitch = 0;            // floats between rows in shared memory
+  Divisor segments;         // of a row; a narrow one counts as 1
   Divisor width;
   bool vector_weight = false;  // the weight can be read half a chunk at a time
   bool whole_chunks = false;   // no chunk of a row, counted from its start, spans two parts of it
 };
 
+// A token is surely valid if its id is below `ids`, its position, id + b * batch_step + s *
+// token_step, below `rows`, and its slot below `slots`. All are below 2^31.
+struct Lookup {
+  uint32_t ids = 0;
+  uint32_t rows = 0;
+  uint32_t slots = 0;
+  uint32_t batch_step = 0;
+  uint32_t token_step = 0;
+  int position_words = 0;  // 32-bit words of an id; 0 if there are none
+  int slot_words = 0;
+  Divisor block_size;
+};
+
 struct Plan {
-  Divisor tokens;       // of a batch row
-  uint32_t total = 0;   // tokens of all batch rows
-  uint32_t slab = 0;    // tokens for each blockIdx.y
+  Divisor tokens;      // of a batch row
+  uint32_t total = 0;  // tokens of all batch rows
+  uint32_t slab = 0;   // tokens for each blockIdx.y
   bool vector_table = false;
+  Lookup lookup;
   FaultRecord* faults = nullptr;
   Layout layouts[kMaxStreams];
   Pass pass;

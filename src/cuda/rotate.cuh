@@ -6,18 +6,6 @@
 
 namespace rk::cuda {
 
-RK_DEVICE void report(const Plan& plan, const Token& token, int index) {
-  if (token.action != Action::kPoison) return;
-  const Fault& fault = token.fault;
-  const uint32_t shown = min(static_cast<uint32_t>(index), FaultRecord::kLastToken);
-  const auto value = static_cast<uint64_t>(fault.value);
-  store_piece<0, 16>(
-      Chunk{static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32),
-            fault.limit > UINT32_MAX ? UINT32_MAX : static_cast<uint32_t>(fault.limit),
-            shown << FaultRecord::kKindBits | static_cast<uint32_t>(fault.kind)},
-      plan.faults);
-}
-
 // From (a0 b0 a1 b1 ...) to (a0 a1 ...) and (b0 b1 ...).
 template <typename T>
 RK_DEVICE Two<Chunk> unzip(const Two<Chunk>& in) {
@@ -51,58 +39,94 @@ RK_DEVICE float nudged_away(float value) {
 }
 
 enum class Tables : uint8_t {
+  kNone,
   kPlain,  // one axis, read half a chunk at a time, not scaled
   kAny,
   kFullWidth,  // also full-width ones, and ties away from zero
 };
 
-// The table entries of one item, as loaded. Side 1 is the second half of a full-width table.
-template <typename T, Tables kTables>
-struct TableRead {
-  static constexpr int kSides = kTables == Tables::kFullWidth ? 2 : 1;
+RK_DEVICE Format table_format(const Plan& plan) {
+  return {plan.pass.rotation.cos.dtype, plan.vector_table};
+}
 
-  Array<Factors<kChunk<T>>, kSides> cos;
-  Array<Factors<kChunk<T>>, kSides> sin;
+// Side 1 is the second half of a full-width table.
+template <Tables kTables>
+inline constexpr int kSidesOf = kTables == Tables::kFullWidth ? 2 : 1;
 
-  RK_DEVICE TableRead(const Plan& plan, const Token& token, const Item& item, bool vector) {
+// The table entries of one item: their addresses but for the row, and then the entries as loaded.
+template <typename T, bool kAligned, Tables kTables>
+class TableRead {
+ public:
+  Array<Factors<kChunk<T>>, kSidesOf<kTables>> cos;
+  Array<Factors<kChunk<T>>, kSidesOf<kTables>> sin;
+  Format format;
+
+  RK_DEVICE TableRead(const Rotation& rotation, const Task& task, const Item& item, Format format)
+      : format(format),
+        cos_(address(rotation.cos, task, item)),
+        sin_(address(rotation.sin, task, item)) {}
+
+  RK_DEVICE void read(const Plan& plan, const Task& task, const Token& token, const Item& item) {
     if (!item.rotated || token.action != Action::kRotate) return;
     const Rotation& rotation = plan.pass.rotation;
+    const Positions& positions = plan.pass.positions;
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) {
+    for (int side = 0; side < kSidesOf<kTables>; ++side) {
       const int shift = rotation.full_width ? side * rotation.pairs : 0;
-      read(cos[side], rotation.cos, shift, plan.pass.positions, token, item, vector);
-      read(sin[side], rotation.sin, shift, plan.pass.positions, token, item, vector);
+      if (format.halves) {
+        read_halves(cos[side], cos_, (token.rows[0] * rotation.cos.token) + shift, item);
+        read_halves(sin[side], sin_, (token.rows[0] * rotation.sin.token) + shift, item);
+      } else {
+        gather(cos[side], rotation.cos, shift, positions, task, token, item);
+        gather(sin[side], rotation.sin, shift, positions, task, token, item);
+      }
     }
   }
 
  private:
-  RK_DEVICE static void read(Factors<kChunk<T>>& factors, const View& table, int shift,
-                             const Positions& positions, const Token& token, const Item& item,
-                             bool vector) {
+  RK_DEVICE const char* address(const View& table, const Task& task, const Item& item) const {
+    return pinned(static_cast<const char*>(table.data) +
+                  (((task.b * table.batch) + item.pairs[0].first) * format.size()));
+  }
+
+  RK_DEVICE void read_halves(Factors<kChunk<T>>& factors, const char* first, int64_t row,
+                             const Item& item) const {
+    const char* low = first + (row * format.size());
+    const char* high = low + ((item.pairs[1].first - item.pairs[0].first) * format.size());
+    factors.read_halves({low, high}, {true, kAligned || item.pairs[1].count > 0}, format.dtype);
+  }
+
+  RK_DEVICE static void gather(Factors<kChunk<T>>& factors, const View& table, int shift,
+                               const Positions& positions, const Task& task, const Token& token,
+                               const Item& item) {
     const auto row = [&](int axis) {
-      return table.offset(token.table_batch, token.rows[axis]) + (shift * table.channel);
+      return table.offset(task.b, token.rows[axis]) + (shift * table.channel);
     };
-    if (kTables == Tables::kPlain || vector) return factors.read_halves(table, row(0), item.pairs);
     const Array<int64_t, kMaxAxes> rows = {row(0), row(1), row(2), row(3)};
     factors.gather(table, item.pairs, [&](int pair) {
       const int axis = positions.axes > 1 ? positions.axis_of(pair) : 0;
       return axis < 2 ? (axis == 0 ? rows[0] : rows[1]) : (axis == 2 ? rows[2] : rows[3]);
     });
   }
+
+  const char* cos_;
+  const char* sin_;
 };
 
 // Rotates the same item of any head of one token.
 template <typename T, Tables kTables>
 class Rotor {
  public:
+  Rotor() = default;
+  template <bool kAligned>
   RK_DEVICE Rotor(const Rotation& rotation, const Token& token, const Item& item,
-                  const TableRead<T, kTables>& read)
+                  const TableRead<T, kAligned, kTables>& read)
       : rotated_(item.rotated), keep_(token.action == Action::kKeep) {
     if (!rotated_) return;
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
-      cos_[side] = read.cos[side].values(rotation.cos.dtype);
-      sin_[side] = read.sin[side].values(rotation.cos.dtype);
+      cos_[side] = read.cos[side].values(read.format.dtype);
+      sin_[side] = read.sin[side].values(read.format.dtype);
       if (kTables != Tables::kPlain && rotation.scale != 1) {
         cos_[side] = rounded<T>(cos_[side] * rotation.scale);
         sin_[side] = rounded<T>(sin_[side] * rotation.scale);
@@ -124,7 +148,7 @@ class Rotor {
   }
 
  private:
-  static constexpr int kSides = TableRead<T, kTables>::kSides;
+  static constexpr int kSides = kSidesOf<kTables>;
   static constexpr int kLast = kSides - 1;
 
   RK_DEVICE static bool is_packed(const Rotation& rotation) {
@@ -172,8 +196,8 @@ class Rotor {
 
   Array<Values<T>, kSides> cos_;
   Array<Values<T>, kSides> sin_;
-  bool rotated_;
-  bool keep_;
+  bool rotated_ = false;
+  bool keep_ = false;
 };
 
 }  // namespace rk::cuda

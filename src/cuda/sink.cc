@@ -76,8 +76,12 @@ FaultRecord* open_sink(const rk_context& context, int device) {
     Records::instance().attach(sink, device);
     sink.devices |= bit;
   }
-  raise_pending(sink, "this call did not run, because in an earlier call on the GPU ");
   return static_cast<FaultRecord*>(sink.record.load());
+}
+
+void begin_call(const rk_context& context) {
+  raise_pending(context.errors != nullptr ? *context.errors : shared_sink,
+                "this call did not run, because in an earlier call on the GPU ");
 }
 
 void check(rk_error_sink* given) {

@@ -17,7 +17,7 @@ struct alignas(16) FaultRecord {
   uint32_t tag;  // the token above the FaultKind; 0 when nothing is pending
 };
 
-// Raises what is pending in the context's sink. Otherwise returns the record for kernels to write.
+// The record of the context's sink, for kernels to write.
 FaultRecord* open_sink(const rk_context& context, int device);
 
 }  // namespace rk::cuda

@@ -8,17 +8,18 @@ inline constexpr int kHeadThreads = 128;
 
 // A thread takes more heads, up to kLongestRun, while that leaves this many threads on each SM.
 inline constexpr int kThreadsPerMultiprocessor = 320;
-inline constexpr int kLongestRun = 4;
+inline constexpr int kLongestRun = 8;
 
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
 inline constexpr int kSlabTokens = 512;
 
-// Items for each thread of a row's block, once there are rows enough to fill the GPU.
-inline constexpr int kRowItems = 2;
+// A wide row takes two items a thread from this many threads on, if its launch fills the GPU.
+inline constexpr int kTwoItemThreads = 512;
 
-// A gradient runs as one wave of about this many threads, on any GPU.
-inline constexpr int kBackwardThreads = 132 * 512;
-inline constexpr int kRowBackwardThreads = 132 * 1024;
+// On any GPU, a gradient is planned as one wave of blocks on this many SMs, with this many threads
+// each.
+inline constexpr int kWaveMultiprocessors = 132;
+inline constexpr int kBackwardThreads = 512;
 inline constexpr int kLongestBackwardRun = 8;
 
 }  // namespace rk::cuda::tuning

@@ -1,0 +1,58 @@
+// The last step of a sum in the order that core/pass.h fixes: 64 partials, held by neighbouring
+// lanes, become one total.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace rk::cuda {
+
+using Partials = Floats<kPartials / kSumLanes>;
+
+// Lane t of each 64 / N holds partials Nt to Nt + N - 1, and all get the total. The whole warp
+// calls. At distances 16 and 8 the two lanes each take half of the additions, which saves shuffles.
+template <int N>
+RK_DEVICE float fold(const Floats<N>& partials) {
+  constexpr int kSixteen = 16 / N;  // the lanes between partials 16 apart
+  constexpr int kEight = 8 / N;
+  const auto other = [](float value, int lanes) { return __shfl_xor_sync(~0U, value, lanes); };
+  const auto trade = [&](float low, float high, int lanes) {
+    const bool upper = (threadIdx.x & lanes) != 0;
+    return (upper ? high : low) + other(upper ? low : high, lanes);
+  };
+  const auto of_four = [&](int i) {
+    const float low = trade(partials[i], partials[i + 1], kSixteen);
+    return trade(low, trade(partials[i + 2], partials[i + 3], kSixteen), kEight);
+  };
+  float sum = of_four(0);
+  if constexpr (N == 8) {
+    sum += of_four(4);
+  } else {
+    sum += other(sum, 1);
+  }
+  sum += other(sum, kEight);
+  sum += other(sum, kSixteen);
+  return sum + other(sum, 2 * kSixteen);
+}
+
+struct alignas(16) Quad {
+  Floats<4> values;
+};
+
+RK_DEVICE Partials joined(const Quad& a, const Quad& b) {
+  const Floats<4> low = a.values;
+  const Floats<4> high = b.values;
+  return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+}
+
+// The sum of `count` floats in shared memory, which are padded with zeros to a multiple of 8.
+RK_DEVICE float fold_shared(const float* terms, int count) {
+  Partials partials = {};
+#pragma unroll 1
+  for (int first = threadIdx.x % kSumLanes * 8; first < count; first += kPartials) {
+    const auto* quads = reinterpret_cast<const Quad*>(terms + first);
+    partials = partials + joined(quads[0], quads[1]);
+  }
+  return fold(partials);
+}
+
+}  // namespace rk::cuda

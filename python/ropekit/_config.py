@@ -145,9 +145,12 @@ def _layer_overrides(config: Config, layer_type: str | None) -> Config:
         return {"head_dim": config["global_head_dim"]}
     layers = {str(k).lstrip("0") or "0": v for k, v in _section(config, "per_layer_config").items()}
     keys = ("head_dim", "qk_rope_head_dim")
+    kinds = config.get("layer_types", []) if layers else []
+    if not isinstance(kinds, list | tuple):
+        raise ValueError(f"layer_types must be a list, got {kinds!r:.60}")
     found = [
         {key: value for key, value in _section(layers, str(index)).items() if key in keys}
-        for index, kind in enumerate(config.get("layer_types", []) if layers else [])
+        for index, kind in enumerate(kinds)
         if layer_type in (kind, None)
     ]
     if any(overrides != found[0] for overrides in found):

@@ -40,9 +40,8 @@ class Input {
 
   explicit operator bool() const { return tensor_.has_value(); }
   // In a query this is a scalar stand-in: only its name and dtype mean anything.
-  const Tensor& operator*() const {
-    return *tensor_;
-  }  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only optional inputs can be absent
+  const Tensor& operator*() const { return *tensor_; }
   const Tensor* operator->() const { return &**this; }
 
   int rank() const { return given_->ndim; }
@@ -139,7 +138,7 @@ class Call {
   void* user_ = nullptr;
   const rk_context& context_;
   rk_op_answer* answer_ = nullptr;
-  DLDevice device_{};
+  DLDevice device_{kDLCPU, 0};
   std::array<const rk_attribute*, RK_OP_MAX_ATTRIBUTES> attributes_{};
   std::array<Input, RK_OP_MAX_INPUTS> inputs_;
   std::array<std::optional<Tensor>, RK_OP_MAX_OUTPUTS> outputs_;
@@ -151,14 +150,14 @@ struct Operator {
 };
 
 // For writing schemas.
-constexpr rk_attribute int_attribute(const char* name, int64_t value = 0) {
+constexpr rk_attribute int_attribute(const char* name, int64_t value = 0) noexcept {
   return {.name = name, .type = RK_ATTRIBUTE_INT, .i = value};
 }
-constexpr rk_attribute float_attribute(const char* name, double value) {
+constexpr rk_attribute float_attribute(const char* name, double value) noexcept {
   return {.name = name, .type = RK_ATTRIBUTE_FLOAT, .f = value};
 }
 template <typename... Index>
-constexpr uint32_t mask(Index... index) {
+constexpr uint32_t mask(Index... index) noexcept {
   return ((1U << index) | ...);
 }
 

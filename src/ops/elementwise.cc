@@ -23,16 +23,6 @@ Elements elements_of(Strided layout) {
   return elements;
 }
 
-void* dense_data(const Tensor& out) {
-  int64_t expected = 1;
-  for (int axis = out.rank() - 1; axis >= 0; --axis) {
-    require(out.size(axis) == 1 || out.stride(axis) == expected, out.name(),
-            " must be contiguous, got a stride of ", out.stride(axis), " on axis ", axis);
-    expected *= out.size(axis);
-  }
-  return out.data();
-}
-
 void* dense_data_apart_from(const Elements& in, const Tensor& out) {
   auto low = reinterpret_cast<uintptr_t>(in.data);
   uintptr_t high = low + in.bytes;
@@ -56,6 +46,16 @@ void copy(const Elements& in, void* out, const Call& call) {
 }
 
 }  // namespace
+
+void* dense_data(const Tensor& out) {
+  int64_t expected = 1;
+  for (int axis = out.rank() - 1; axis >= 0; --axis) {
+    require(out.size(axis) == 1 || out.stride(axis) == expected, out.name(),
+            " must be contiguous, got a stride of ", out.stride(axis), " on axis ", axis);
+    expected *= out.size(axis);
+  }
+  return out.data();
+}
 
 void test_bits(const Tensor& in, BitTest<uint64_t> test, const Tensor& out, const Call& call) {
   if (out.count() == 0) return;

@@ -9,6 +9,9 @@
 
 namespace rk::ops {
 
+// Fails unless `out` is contiguous.
+void* dense_data(const Tensor& out);
+
 // These fail unless `out` is dense and apart from `in`, and do nothing if it is empty.
 void test_bits(const Tensor& in, BitTest<uint64_t> test, const Tensor& out, const Call& call);
 void copy(const Tensor& in, const Tensor& out, const Call& call);

@@ -36,6 +36,7 @@ void skip_simplified_layer_normalization(Call& call) {
   const Tensor* inverse = call.output(2, DType::kFloat32, statistic);
   const Tensor* sum = call.output(3, x->dtype(), shape);
   if (call.asking() || x->count() == 0) return;
+  if (mean != nullptr) dense_data(*mean);  // to fail before anything is written
 
   RowNorm rows(Strided(*x), Strided(*y), 1, epsilon);
   Extras& extras = rows.extras();

@@ -30,10 +30,12 @@ Strided& Strided::slice_last(int64_t start, int64_t size) {
 }
 
 Strided& Strided::broadcast_to(const Strided& full) {
+  std::array<int64_t, kMaxRank> aligned;
   for (int axis = full.rank - 1, own = rank - 1; axis >= 0; --axis, --own) {
-    strides[axis] = own >= 0 && sizes[own] != 1 ? strides[own] : 0;
+    aligned[axis] = own >= 0 && sizes[own] != 1 ? strides[own] : 0;
   }
   rank = full.rank;
+  std::copy_n(aligned.begin(), rank, strides.begin());
   std::copy_n(full.sizes.begin(), rank, sizes.begin());
   return *this;
 }

@@ -148,12 +148,13 @@ def test_special_rows(device, stash_type):
 @pytest.mark.parametrize("width", [40, 1024, 4100])
 @pytest.mark.parametrize("with_bias", [False, True])
 @pytest.mark.parametrize(
-    ("outer", "skip_outer"), [((2, 3), (2, 3)), ((2, 3), (1, 3)), ((2, 3), (3,)), ((5,), (5,))]
+    ("outer", "skip_outer"),
+    [((2, 3), (2, 3)), ((2, 3), (1, 3)), ((2, 3), (3,)), ((5,), (5,)), ((5,), (1, 5))],
 )
 def test_skip_norm(device, dtype, layout, width, with_bias, outer, skip_outer):
     x, skip = normal((*outer, width), dtype), normal((*skip_outer, width), dtype, 1)
     gamma, bias = normal(width, dtype, 2), normal(width, dtype, 3) if with_bias else None
-    total = x.astype(FP32) + skip.astype(FP32)
+    total = (x.astype(FP32) + skip.astype(FP32)).reshape(x.shape)
     total = total + bias.astype(FP32) if with_bias else total
     y, inverse = normalised(total, gamma, eps=1e-12, dtype=dtype)
     arguments = ("skip_simplified_layer_normalization", device, x, skip, gamma, bias)

@@ -1,5 +1,7 @@
 #include "cpu/norm.h"
 
+#include <cmath>
+
 HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
@@ -75,18 +77,51 @@ struct Added {
 
 // ---- Scaling ----
 
+// Divides a row by its rms. Given the correctly rounded inverse, one correction by the exact
+// remainder gives the correctly rounded quotient (Markstein), unless the remainder underflows or an
+// operand is not finite. Zeros and all such cases take the division instruction.
+class RmsDivider {
+ public:
+  HWY_INLINE RmsDivider(float rms, float inverse)
+      : rms_(hn::Set(kF32, rms)),
+        inverse_(hn::Set(kF32, inverse)),
+        least_(hn::Set(kF32, rms >= 0x1p-30F && rms <= 0x1p30F ? 0x1p-60F : NAN)) {}
+
+  HWY_INLINE Block operator()(Block x) const {
+    if (kSlowDivision &&
+        HWY_LIKELY(hn::AllTrue(kF32, hn::Min(hn::Abs(x.first), hn::Abs(x.second)) >= least_))) {
+      return {corrected(x.first), corrected(x.second)};
+    }
+    return {x.first / rms_, x.second / rms_};
+  }
+
+ private:
+  // Narrower vectors divide as fast as they correct.
+  static constexpr bool kSlowDivision = HWY_TARGET <= HWY_AVX3;
+
+  HWY_INLINE Vec corrected(Vec x) const {
+    const Vec quotient = x * inverse_;
+    return hn::MulAdd(hn::NegMulAdd(quotient, rms_, x), inverse_, quotient);
+  }
+
+  Vec rms_;
+  Vec inverse_;
+  Vec least_;
+};
+
 // The two flags are constants in the kernels that most calls use.
 template <typename T, WeightKind kKind>
-HWY_INLINE void scale_row(const Row& row, int64_t width, bool dense, float factor, auto divide,
-                          auto round, const auto value, const Weigh<T, kKind> weigh,
+HWY_INLINE void scale_row(const Row& row, int64_t width, bool dense, float rms, float inverse,
+                          auto divide, auto round, const auto value, const Weigh<T, kKind> weigh,
                           const auto put) {
-  const Block factors = splat(factor);
+  const Block factors = splat(inverse);
+  const RmsDivider divided(rms, inverse);
   const Address next = row.next;
   for_blocks<weigh.kRegular>(width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
     prefetch<T>(next, i);
     Block unit = value(i, extent);
     if (divide) {
-      unit = unit / factors;
+      unit = divided(unit);
     } else {
       unit = unit * factors;
     }
@@ -97,12 +132,12 @@ HWY_INLINE void scale_row(const Row& row, int64_t width, bool dense, float facto
 
 template <typename T, WeightKind kKind>
 HWY_NOINLINE void scale_plain(int64_t width, bool dense, auto divide, auto round,
-                              const Weights weights, const Tile& tile, const PerRow& factors) {
+                              const Weights weights, const Tile& tile, const Rms& rms) {
   const std::span<const Row> rows = tile.rows;
   for (size_t r = 0; r < rows.size(); ++r) {
     const Row& row = rows[r];
     const Line<T> to{static_cast<T*>(row.to), tile.to_stride};
-    scale_row(row, width, dense, factors[r], divide, round,
+    scale_row(row, width, dense, rms.value[r], rms.inverse[r], divide, round,
               Plain<T>{{static_cast<T*>(row.from), tile.from_stride}}, weights.of<T, kKind>(row),
               [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA { store(v, to, i, extent); });
   }
@@ -117,8 +152,7 @@ bool is_dense(const Extras& extras) {
 // Adds the residual again if there is one, and writes the extra outputs.
 template <typename T, WeightKind kKind>
 HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, bool dense,
-                                    const Weights& weights, const Tile& tile,
-                                    const PerRow& factors) {
+                                    const Weights& weights, const Tile& tile, const Rms& rms) {
   const DType dtype = is_compute_type(stream.out.dtype) ? stream.out.dtype : kDType<T>;
   for (size_t r = 0; r < tile.rows.size(); ++r) {
     const Row& row = tile.rows[r];
@@ -133,7 +167,7 @@ HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, 
       }
       if (widened.data != nullptr) store(reorder<T, float>(v), widened, i, extent);
     };
-    scale_row(row, stream.width, dense, factors[r], stream.norm.divide,
+    scale_row(row, stream.width, dense, rms.value[r], rms.inverse[r], stream.norm.divide,
               stream.norm.round_before_weight, Added<T>(row, tile.from_stride, extras, true),
               weights.of<T, kKind>(row), put);
   }
@@ -148,18 +182,17 @@ void finish(const Stream& stream, const Extras& extras, const Weights& weights, 
     }
   }
   const Norm& norm = stream.norm;
-  const PerRow& factors = norm.divide ? rms.value : rms.inverse;
   const bool converts = stream.out.dtype != kDType<T> && is_compute_type(stream.out.dtype);
   const bool dense = tile.dense() && weights.dense() && is_dense(extras);
   weights.with_kind(is_regular(stream.width, dense) && !converts, [&](auto kind) HWY_ATTR {
     constexpr WeightKind kKind = decltype(kind)::value;
     if (kKind == WeightKind::kAny || extras.residual || extras.widened) {
-      scale_with_extras<T, kKind>(stream, extras, dense, weights, tile, factors);
+      scale_with_extras<T, kKind>(stream, extras, dense, weights, tile, rms);
     } else if constexpr (kKind != WeightKind::kAny) {
       constexpr bool kRounds = !kIsFloat<T> && kKind != WeightKind::kNone;
       with_flag(norm.divide, [&](auto divide) HWY_ATTR {
         with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
-          scale_plain<T, kKind>(stream.width, dense, divide, round, weights, tile, factors);
+          scale_plain<T, kKind>(stream.width, dense, divide, round, weights, tile, rms);
         });
       });
     }

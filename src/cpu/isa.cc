@@ -15,7 +15,7 @@ constexpr std::array kNames{RK_EACH_ISA(RK_ISA_NAME, 0)};
 constexpr int kCount = kNames.size();
 
 // A machine that has one set has all that follow it.
-int detect_best() {
+int detect_best() noexcept {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&

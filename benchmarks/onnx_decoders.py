@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 ROUTES = {"ts17": (False, 17), "dynamo18": (True, 18), "dynamo23": (True, 23)}
 
 TINY = {
-    "vocab_size": 128,
+    "vocab_size": 200,  # genai's builder takes any layer of this width for the output layer
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -105,30 +105,45 @@ def torch_arguments(inputs: dict[str, NDArray[Any]]) -> tuple[Any, ...]:
     return (*tensors[:3], tensors[3:])
 
 
-def export(model: Any, route: str, path: Path) -> Path:
-    """Writes `model` with dynamic batch, token and cache sizes, traced at 2, 5 and 3."""
+def export_module(
+    module: torch.nn.Module,
+    arguments: tuple[Any, ...],
+    axes: dict[str, dict[int, str]],
+    outputs: list[str],
+    route: str,
+    path: Path,
+) -> Path:
+    """`axes` names the inputs and their dynamic axes. The last argument is a list of tensors."""
     dynamo, opset = ROUTES[route]
-    inputs = step_inputs(model.config, str(model.dtype).removeprefix("torch."), 2, 5, 3)
-    tokens = [{0: "batch", 1: "tokens"}, {0: "batch", 1: "total"}, {0: "batch", 1: "tokens"}]
-    caches = [{0: "batch", 2: "cached"} for _ in range(len(inputs) - 3)]
+    each, fixed = list(axes.values()), len(arguments) - 1
     options: dict[str, Any] = (
-        {"dynamic_shapes": (*tokens, caches), "verbose": False}
+        {"dynamic_shapes": (*each[:fixed], each[fixed:]), "verbose": False}
         if dynamo
-        else {"dynamic_axes": dict(zip(inputs, tokens + caches, strict=True))}
+        else {"dynamic_axes": axes}
     )
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            Step(model).eval(),
-            torch_arguments(inputs),
+            module.eval(),
+            arguments,
             str(path),
             dynamo=dynamo,
             opset_version=opset,
-            input_names=list(inputs),
-            output_names=["logits", *cache_names(model.config, "present")],
+            input_names=list(axes),
+            output_names=outputs,
             **options,
         )
     return path
+
+
+def export(model: Any, route: str, path: Path) -> Path:
+    """Writes `model` with dynamic batch, token and cache sizes, traced at 2, 5 and 3."""
+    inputs = step_inputs(model.config, str(model.dtype).removeprefix("torch."), 2, 5, 3)
+    axes = {name: {0: "batch", 2: "cached"} for name in inputs}
+    axes["input_ids"] = axes["position_ids"] = {0: "batch", 1: "tokens"}
+    axes["attention_mask"] = {0: "batch", 1: "total"}
+    outputs = ["logits", *cache_names(model.config, "present")]
+    return export_module(Step(model), torch_arguments(inputs), axes, outputs, route, path)
 
 
 def build_with_genai(model: Any, folder: Path, precision: str, provider: str) -> Path:
@@ -139,7 +154,7 @@ def build_with_genai(model: Any, folder: Path, precision: str, provider: str) ->
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
     arguments = (None, str(source), str(folder), precision, provider, str(folder / "cache"))
-    options = builder.parse_extra_options(*arguments, ["hf_token=false"])
+    options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
     config = options["hf_details"]["hf_config"]
     if config.model_type == "gemma3_text":  # the builder reads transformers 4's fields
         config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]

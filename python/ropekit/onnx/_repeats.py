@@ -5,6 +5,7 @@ share a key head are seen as more rows of one matrix.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -97,12 +98,22 @@ def _group_attention(attention: ir.Node, editor: Editor) -> None:
 
 def _group_product(repeat: Repeat, editor: Editor) -> None:
     facts = editor.facts
-    transposition = _transposition(repeat.result, facts)
-    nodes = [*repeat.nodes, *transposition]
-    scaling = only_reader(nodes[-1].outputs[0], "Mul")
-    scale = scaling and other_operand(scaling, nodes[-1].outputs[0])
-    if scaling is not None and facts[scale].dims in ((), (1,)):
-        nodes.append(scaling)
+    nodes = list(repeat.nodes)
+    steps: list[tuple[str, list[ir.Value], dict[str, Any]]] = []  # to do again, on fewer heads
+    while True:
+        value = nodes[-1].outputs[0]
+        node = only_reader(value, "Mul", "Cast")
+        if transposition := _transposition(value, facts):
+            nodes += transposition
+            steps.append(("Transpose", [], {"perm": [0, 1, 3, 2]}))
+        elif node is not None and node.op_type == "Cast":
+            nodes.append(node)
+            steps.append(("Cast", [], {"to": attribute(node, "to")}))
+        elif node is not None and facts[other_operand(node, value)].dims in ((), (1,)):
+            nodes.append(node)
+            steps.append(("Mul", [other_operand(node, value)], {}))
+        else:
+            break
     product = only_reader(nodes[-1].outputs[0], "MatMul")
     if product is None or product.inputs[0] is nodes[-1].outputs[0]:
         raise NearMiss("its only reader is not an Attention node or a MatMul")
@@ -112,10 +123,8 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
 
     # Scaling and transposition stay next to the MatMul, where ONNX Runtime folds them into it.
     right = repeat.x
-    if transposition:
-        right = editor.add(product, "Transpose", right, perm=[0, 1, 3, 2])
-    if scale is not None:
-        right = editor.add(product, "Mul", right, scale)
+    for op_type, operands, attributes in steps:
+        right = editor.add(product, op_type, right, *operands, **attributes)
     scaled = producer(left, "Mul")
     if scaled is not None and scalar(scaled.inputs[1]) is not None:
         rows = editor.add(product, "Reshape", operand(scaled), [0, repeat.groups, -1, 0])

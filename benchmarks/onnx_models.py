@@ -1,0 +1,157 @@
+"""Times Qwen3-0.6B-shaped exports in stock ONNX Runtime, and rewritten with ropekit.
+
+    python -m benchmarks.onnx_models subgraph     # what the rewriter replaces in one layer
+    python -m benchmarks.onnx_models model        # the whole model, with random weights
+"""
+
+import argparse
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+import ropekit as rk
+import ropekit.onnx
+from benchmarks import harness
+from benchmarks import onnx_decoders as decoders
+from benchmarks.onnx_sessions import Bound, Setting, compare, repeated, repeated_inputs, title
+
+HEADS, KV_HEADS, WIDTH = 16, 8, 128
+LAYERS = 8
+SHARED = ("angles",)
+
+
+class BeforeAttention(torch.nn.Module):
+    """A Qwen3 layer from the projections' results to what attention reads."""
+
+    def __init__(self, cache: bool, repeat: bool) -> None:
+        from transformers.models.qwen3 import modeling_qwen3
+
+        super().__init__()
+        self.qwen3: Any = modeling_qwen3
+        self.q_norm, self.k_norm = (self.qwen3.Qwen3RMSNorm(WIDTH) for _ in "qk")
+        for weight in self.parameters():
+            weight.data += torch.randn_like(weight) / 8
+        self.cache, self.repeat = cache, repeat
+
+    def forward(self, angles: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        q, k, v = (x.view(*tensors[0].shape[:2], -1, WIDTH) for x in tensors[:3])
+        doubled = torch.cat([angles, angles], -1)
+        q, k = self.qwen3.apply_rotary_pos_emb(
+            self.q_norm(q).transpose(1, 2),
+            self.k_norm(k).transpose(1, 2),
+            doubled.cos().to(q.dtype),
+            doubled.sin().to(q.dtype),
+        )
+        if not self.cache:
+            return [q, k]
+        present = [torch.cat(pair, -2) for pair in ((tensors[3], k), (tensors[4], v.transpose(1, 2)))]
+        copies = [self.qwen3.repeat_kv(x, HEADS // KV_HEADS) for x in present if self.repeat]
+        return [q, *present, *copies]
+
+
+def layer_inputs(dtype: str, batch: int, tokens: int, cached: int) -> dict[str, Any]:
+    shapes = {
+        "q": (batch, tokens, HEADS * WIDTH),
+        **dict.fromkeys("kv", (batch, tokens, KV_HEADS * WIDTH)),
+        **dict.fromkeys(("past_k", "past_v"), (batch, KV_HEADS, cached, WIDTH)),
+    }
+    rng = np.random.default_rng(0)
+    return {
+        "angles": rng.standard_normal((batch, tokens, WIDTH // 2), np.float32),
+        **{name: rng.standard_normal(s, np.float32).astype(dtype) for name, s in shapes.items()},
+    }
+
+
+def export_layer(folder: Path, route: str, dtype: str, cache: bool, repeat: bool) -> onnx.ModelProto:
+    path = folder / f"layer-{route}-{dtype}-{cache:d}{repeat:d}.onnx"
+    if not path.exists():
+        inputs = layer_inputs(dtype, 2, 5, 3)
+        axes = {n: {0: "batch", **({2: "cached"} if "past" in n else {1: "tokens"})} for n in inputs}
+        angles, *tensors = map(torch.from_numpy, inputs.values())
+        outputs = [f"out{index}" for index in range(2 + cache + 2 * repeat)]
+        torch.manual_seed(0)
+        module = BeforeAttention(cache, repeat).to(getattr(torch, dtype))
+        decoders.export_module(module, (angles, tensors), axes, outputs, route, path)
+    return repeated(onnx.load(path), LAYERS, SHARED)
+
+
+def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting) -> None:
+    # The rewritten model has no repeated heads at all, since attention then reads them grouped.
+    cases = [
+        ("norm, rotation: 1 token", False, False, 1, 0),
+        ("norm, rotation: 512 tokens", False, False, 512, 0),
+        ("+ Concat: 1 token, 512 cached", True, False, 1, 512),
+        ("+ Concat, repetition: 1 token, 512 cached", True, True, 1, 512),
+        ("+ Concat, repetition: 512 tokens", True, True, 512, 0),
+    ]
+    rows = []
+    for route in routes:
+        for name, cache, repeat, tokens, cached in cases:
+            stock = export_layer(folder, route, dtype, cache, repeat)
+            ours = rk.onnx.optimize(export_layer(folder, route, dtype, cache, False))
+            inputs = repeated_inputs(layer_inputs(dtype, 1, tokens, cached), LAYERS, SHARED)
+            sizes = {"batch": 1, "tokens": tokens, "cached": cached}
+            pair = [Bound(setting.open(m, sizes), inputs, setting.device) for m in (stock, ours)]
+            slow, fast = compare(pair[0], pair[1], setting.seconds)
+            rows.append([f"{route}: {name}", slow / LAYERS, fast / LAYERS, slow / fast])
+    header = ["subgraph", "stock", "ropekit", "ratio"]
+    harness.print_table(title(f"Microseconds per layer, {dtype}", setting), header, rows)
+
+
+def time_model(folder: Path, route: str, dtype: str, setting: Setting, prefill: int) -> None:
+    import transformers
+
+    place = folder / f"qwen3-{route}-{dtype}"
+    stock, ours = place / "model.onnx", place / f"ropekit-{setting.device}.onnx"
+    if not stock.exists():
+        place.mkdir(exist_ok=True)
+        model = decoders.random_decoder("qwen3", getattr(torch, dtype), **decoders.QWEN3_06B)
+        decoders.export(model, route, stock)
+        del model
+    if not ours.exists():  # beside the original, so that they share the data file
+        onnx.save(rk.onnx.optimize(stock, device=setting.device), ours)
+
+    config = transformers.PreTrainedConfig(**decoders.QWEN3_06B)
+    rows, sessions = [], []
+    for tokens, cached in [(1, 512), *([(prefill, 0)] if prefill else [])]:
+        sizes = {"batch": 1, "tokens": tokens, "cached": cached, "total": tokens + cached}
+        if setting.graph or not sessions:
+            sessions = [setting.open(path, sizes) for path in (stock, ours)]
+        inputs = decoders.step_inputs(config, dtype, 1, tokens, cached)
+        pair = [Bound(session, inputs, setting.device) for session in sessions]
+        slow, fast = compare(pair[0], pair[1], 4 * setting.seconds)
+        rows.append([f"{tokens} new, {cached} cached", slow / 1e3, fast / 1e3, slow / fast])
+    header = ["tokens", "stock", "ropekit", "ratio"]
+    harness.print_table(title(f"Milliseconds per step, {route}, {dtype}", setting), header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("subgraph", "model"))
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
+    parser.add_argument("--routes", nargs="+", choices=decoders.ROUTES, default=decoders.ROUTES)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--prefill", type=int, default=128, help="tokens; 0 times decode only")
+    parser.add_argument("--folder", type=Path, help="keeps the exports for the next run")
+    arguments = parser.parse_args()
+    plain = Setting(arguments.device, arguments.threads)
+    settings = [plain] if plain.device == "cpu" else [plain, dataclasses.replace(plain, graph=True)]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.folder or Path(temporary)
+        folder.mkdir(exist_ok=True)
+        for setting in settings:
+            if arguments.what == "subgraph":
+                time_subgraphs(folder, arguments.routes, arguments.dtype, setting)
+                continue
+            for route in arguments.routes:
+                time_model(folder, route, arguments.dtype, setting, arguments.prefill)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """Times Qwen3-0.6B-shaped exports in stock ONNX Runtime, and rewritten with ropekit.
 
-    python -m benchmarks.onnx_models subgraph     # what the rewriter replaces in one layer
-    python -m benchmarks.onnx_models model        # the whole model, with random weights
+python -m benchmarks.onnx_models subgraph     # what the rewriter replaces in one layer
+python -m benchmarks.onnx_models model        # the whole model, with random weights
 """
 
 import argparse
@@ -21,7 +21,6 @@ from benchmarks import onnx_decoders as decoders
 from benchmarks.onnx_sessions import Bound, Setting, compare, repeated, repeated_inputs, title
 
 HEADS, KV_HEADS, WIDTH = 16, 8, 128
-LAYERS = 8
 SHARED = ("angles",)
 
 
@@ -49,7 +48,9 @@ class BeforeAttention(torch.nn.Module):
         )
         if not self.cache:
             return [q, k]
-        present = [torch.cat(pair, -2) for pair in ((tensors[3], k), (tensors[4], v.transpose(1, 2)))]
+        present = [
+            torch.cat(pair, -2) for pair in ((tensors[3], k), (tensors[4], v.transpose(1, 2)))
+        ]
         copies = [self.qwen3.repeat_kv(x, HEADS // KV_HEADS) for x in present if self.repeat]
         return [q, *present, *copies]
 
@@ -67,17 +68,21 @@ def layer_inputs(dtype: str, batch: int, tokens: int, cached: int) -> dict[str, 
     }
 
 
-def export_layer(folder: Path, route: str, dtype: str, cache: bool, repeat: bool) -> onnx.ModelProto:
+def export_layer(
+    folder: Path, route: str, dtype: str, cache: bool, repeat: bool
+) -> onnx.ModelProto:
     path = folder / f"layer-{route}-{dtype}-{cache:d}{repeat:d}.onnx"
     if not path.exists():
         inputs = layer_inputs(dtype, 2, 5, 3)
-        axes = {n: {0: "batch", **({2: "cached"} if "past" in n else {1: "tokens"})} for n in inputs}
+        axes = {
+            n: {0: "batch", **({2: "cached"} if "past" in n else {1: "tokens"})} for n in inputs
+        }
         angles, *tensors = map(torch.from_numpy, inputs.values())
         outputs = [f"out{index}" for index in range(2 + cache + 2 * repeat)]
         torch.manual_seed(0)
         module = BeforeAttention(cache, repeat).to(getattr(torch, dtype))
         decoders.export_module(module, (angles, tensors), axes, outputs, route, path)
-    return repeated(onnx.load(path), LAYERS, SHARED)
+    return onnx.load(path)
 
 
 def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting) -> None:
@@ -94,11 +99,14 @@ def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting
         for name, cache, repeat, tokens, cached in cases:
             stock = export_layer(folder, route, dtype, cache, repeat)
             ours = rk.onnx.optimize(export_layer(folder, route, dtype, cache, False))
-            inputs = repeated_inputs(layer_inputs(dtype, 1, tokens, cached), LAYERS, SHARED)
+            # Many layers hide the cost of a run; few keep a CPU's operands cached, as in a model.
+            layers = 4 if setting.device == "cpu" and tokens > 1 else 28
+            inputs = repeated_inputs(layer_inputs(dtype, 1, tokens, cached), layers, SHARED)
             sizes = {"batch": 1, "tokens": tokens, "cached": cached}
-            pair = [Bound(setting.open(m, sizes), inputs, setting.device) for m in (stock, ours)]
+            sessions = [setting.open(repeated(m, layers, SHARED), sizes) for m in (stock, ours)]
+            pair = [Bound(session, inputs, setting.device) for session in sessions]
             slow, fast = compare(pair[0], pair[1], setting.seconds)
-            rows.append([f"{route}: {name}", slow / LAYERS, fast / LAYERS, slow / fast])
+            rows.append([f"{route}: {name}", slow / layers, fast / layers, slow / fast])
     header = ["subgraph", "stock", "ropekit", "ratio"]
     harness.print_table(title(f"Microseconds per layer, {dtype}", setting), header, rows)
 

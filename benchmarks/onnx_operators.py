@@ -1,6 +1,6 @@
 """Times single nodes in stock ONNX Runtime and on ropekit: what `claim="faster"` rests on.
 
-    python -m benchmarks.onnx_operators [--device cuda]
+python -m benchmarks.onnx_operators [--device cuda]
 """
 
 import argparse
@@ -47,9 +47,13 @@ def single_node(operator: str, inputs: dict[str, Any]) -> onnx.ModelProto:
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in inputs.items()
     ]
-    dtype = onnx.TensorProto.BOOL if op_type.startswith("Is") else infos[0].type.tensor_type.elem_type
+    dtype = (
+        onnx.TensorProto.BOOL if op_type.startswith("Is") else infos[0].type.tensor_type.elem_type
+    )
     node = helper.make_node(op_type, list(inputs), ["y"], domain=domain)
-    graph = helper.make_graph([node], op_type, infos, [helper.make_tensor_value_info("y", dtype, None)])
+    graph = helper.make_graph(
+        [node], op_type, infos, [helper.make_tensor_value_info("y", dtype, None)]
+    )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=11, opset_imports=opsets)
 

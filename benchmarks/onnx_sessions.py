@@ -121,5 +121,10 @@ def repeated(model: onnx.ModelProto, copies: int, shared: tuple[str, ...]) -> on
 
 
 def repeated_inputs(inputs: Inputs, copies: int, shared: tuple[str, ...]) -> Inputs:
-    own = {f"{i}/{name}": x.copy() for i in range(copies) for name, x in inputs.items() if name not in shared}
+    own = {
+        f"{i}/{name}": x.copy()
+        for i in range(copies)
+        for name, x in inputs.items()
+        if name not in shared
+    }
     return own | {name: inputs[name] for name in shared}

@@ -38,15 +38,11 @@ class Named final : public Kernel {
                     .shape = sizes[i].data()};
       inputs[i] = &tensors[i];
     }
-    // Which outputs the node has is hidden here, and the attributes may forbid the later ones.
-    for (size_t index = 0; index < count(schema_.outputs); ++index) {
-      const rk_op_args args = arguments(inputs, 1U | 1U << index);
-      rk_op_answer answer;
-      check(rk_op_query(&args, kDLCPU, &answer));
-      if (answer.supported == 0) continue;
-      const rk_op_output& output = answer.outputs[index];
-      shapes.set_output(index, to_onnx(output.dtype), dims_of(output, first));
-    }
+    const rk_op_args args = arguments(inputs, 1);
+    rk_op_answer answer;
+    check(rk_op_query(&args, kDLCPU, &answer));
+    const rk_op_output& output = answer.outputs[0];
+    if (answer.supported != 0) shapes.set_output(to_onnx(output.dtype), dims_of(output, first));
   }
 
   void compute(Run& run, uint32_t outputs) const override {

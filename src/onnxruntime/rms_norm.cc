@@ -15,10 +15,10 @@ class RmsNorm final : public Kernel {
   }
 
   void infer(Shapes& shapes) const override {
-    const auto x = shapes.input(kX);
-    if (!x) return;
-    shapes.set_output(0, x->type, x->dims);
-    if (shapes.input(kResidual)) shapes.set_output(1, x->type, x->dims);
+    // A residual is shaped like x, and only one of them may be known.
+    for (const Input input : {kX, kResidual}) {
+      if (const auto like = shapes.input(input)) shapes.set_output(like->type, like->dims);
+    }
   }
 
   void compute(Run& run, uint32_t outputs) const override {

@@ -98,20 +98,13 @@ class Rope final : public Kernel {
   }
 
   void infer(Shapes& shapes) const override {
-    for (size_t i = 0; i < std::size(kOperands); ++i) {
-      const auto in = shapes.input(kOperands[i].input);
-      if (!in || in->dims.size() != rank(from_)) continue;
-      const Dims& dims = in->dims;
-      Extent<Dim> e{dims[0], dims[1], dims[2], {width_}};
-      if (from_ == Layout::kBNSD) std::swap(e.tokens, e.heads);
-      if (from_ == Layout::kBSH) e.heads = {dims[2].size < 0 ? -1 : dims[2].size / width_};
-      if (const auto past = shapes.input(kOperands[i].past)) {
-        if (past->dims.size() != 4) continue;
-        e.tokens = past->dims[2] + e.tokens;
-      }
-      const auto shape = e.shape(to_);
-      shapes.set_output(i, in->type, {shape.begin(), shape.begin() + rank(to_)});
-    }
+    const auto q = shapes.input(kQ);
+    if (!q || q->dims.size() != rank(from_)) return;
+    Extent<Dim> e{q->dims[0], q->dims[1], q->dims[2], {width_}};
+    if (from_ == Layout::kBNSD) std::swap(e.tokens, e.heads);
+    if (from_ == Layout::kBSH) e.heads = {e.heads.size < 0 ? -1 : e.heads.size / width_};
+    const auto shape = e.shape(to_);
+    shapes.set_output(q->type, {shape.begin(), shape.begin() + rank(to_)});
   }
 
   void compute(Run& run, uint32_t outputs) const override {

@@ -4,28 +4,17 @@
 #include <memory>
 
 namespace rk::ort {
-namespace {
-
-// Equal symbols promise equal sizes, so a derived size is named after its expression.
-Dim expression(const Dim& a, const char* operation, const Dim& b) {
-  if (!a.known() || !b.known()) return {};
-  const auto text = [](const Dim& d) { return d.size >= 0 ? std::to_string(d.size) : d.symbol; };
-  return {.symbol = std::string("(").append(text(a) + operation + text(b) + ")")};
-}
-
-}  // namespace
-
-Dim operator+(const Dim& a, const Dim& b) {
-  if (a.size < 0 || b.size < 0) return expression(a, "+", b);
-  int64_t sum = 0;
-  return __builtin_add_overflow(a.size, b.size, &sum) ? Dim{} : Dim{sum};
-}
 
 Dim operator*(const Dim& a, const Dim& b) {
   if (a.size == 1) return b;
-  if (a.size < 0 || b.size < 0) return expression(a, "*", b);
-  int64_t product = 0;
-  return __builtin_mul_overflow(a.size, b.size, &product) ? Dim{} : Dim{product};
+  if (!a.known() || !b.known()) return {};
+  if (a.size >= 0 && b.size >= 0) {
+    int64_t product = 0;
+    return __builtin_mul_overflow(a.size, b.size, &product) ? Dim{} : Dim{product};
+  }
+  // Equal symbols promise equal sizes, so a product is named after its factors.
+  const auto text = [](const Dim& d) { return d.size >= 0 ? std::to_string(d.size) : d.symbol; };
+  return {.symbol = std::string("(").append(text(a) + ")*(" + text(b) + ")")};
 }
 
 std::optional<Shapes::Input> Shapes::input(size_t index) const {
@@ -50,7 +39,7 @@ std::optional<Shapes::Input> Shapes::input(size_t index) const {
   return input;
 }
 
-void Shapes::set_output(size_t index, ElementType type, const Dims& dims) {
+void Shapes::set_output(ElementType type, const Dims& dims) {
   if (dims.empty() || !std::ranges::all_of(dims, &Dim::known)) return;
   std::vector<int64_t> sizes;
   std::vector<const char*> symbols;
@@ -64,8 +53,7 @@ void Shapes::set_output(size_t index, ElementType type, const Dims& dims) {
   check(api_, api_.SetTensorElementType(info, type));
   check(api_, api_.SetDimensions(info, sizes.data(), sizes.size()));
   check(api_, api_.SetSymbolicDimensions(info, symbols.data(), symbols.size()));
-  // Fails for an output that the node leaves out.
-  succeeded(api_, api_.ShapeInferContext_SetOutputTypeShape(node_, index, info));
+  check(api_, api_.ShapeInferContext_SetOutputTypeShape(node_, 0, info));
 }
 
 }  // namespace rk::ort

@@ -16,7 +16,6 @@ struct Dim {
   bool known() const { return size >= 0 || !symbol.empty(); }
 };
 
-Dim operator+(const Dim& a, const Dim& b);
 Dim operator*(const Dim& a, const Dim& b);
 
 using Dims = std::vector<Dim>;
@@ -32,8 +31,10 @@ class Shapes {
   Shapes(const OrtApi& api, OrtShapeInferContext* node) : api_(api), node_(node) {}
 
   std::optional<Input> input(size_t index) const;
-  // Sets nothing unless every size is known: a Shape node downstream would be folded to a guess.
-  void set_output(size_t index, ElementType type, const Dims& dims);
+  // Sets the first output's shape. ONNX Runtime hides which others the node has, and writes out of
+  // bounds for one that it lacks. Sets nothing unless every size is known, since a Shape node
+  // downstream would be folded to a guess.
+  void set_output(ElementType type, const Dims& dims);
 
  private:
   const OrtApi& api_;

@@ -57,7 +57,10 @@ def test_torch_exports(family, route, dtype, device, tmp_path):
     ours = [provider for name, provider in kernels if name.startswith("rope")]
     assert ours == [f"{device.upper()}ExecutionProvider"] * layers
     if device == "cuda" and (family, route, dtype) != ("gemma3_text", "dynamo23", "float16"):
-        copies = [sum("Memcpy" in name for name, _ in ran) for ran in (kernels, run_profiled(path, inputs, device)[1])]
+        copies = [
+            sum("Memcpy" in name for name, _ in ran)
+            for ran in (kernels, run_profiled(path, inputs, device)[1])
+        ]
         assert copies[0] <= copies[1]
 
 
@@ -87,7 +90,9 @@ def test_smollm2(tmp_path):
             "input_ids": np.array([tokens[-1:]]),
             "attention_mask": np.ones((1, len(tokens)), np.int64),
             "position_ids": np.array([[len(tokens) - 1]]),
-            **dict(zip(decoders.cache_names(model.config, "past_key_values"), present, strict=True)),
+            **dict(
+                zip(decoders.cache_names(model.config, "past_key_values"), present, strict=True)
+            ),
         }
     assert tokens == expected
 

@@ -69,7 +69,12 @@ def test_the_input_is_never_the_output(source, tmp_path, capsys):
     (tmp_path / "link.onnx").symlink_to(source)
     (tmp_path / "other.onnx.data").symlink_to(source.parent / "weights")
     before = contents(tmp_path)
-    for output in (source, source.parent / "weights", tmp_path / "link.onnx", tmp_path / "other.onnx"):
+    for output in (
+        source,
+        source.parent / "weights",
+        tmp_path / "link.onnx",
+        tmp_path / "other.onnx",
+    ):
         assert "must not be one of the input's files" in failure(capsys, "optimize", source, output)
     assert "must be a file" in failure(capsys, "optimize", source, source.parent)
     assert "does not exist" in failure(capsys, "optimize", source, tmp_path / "no/out.onnx")
@@ -150,7 +155,10 @@ def test_weights_past_2_gb_are_not_loaded(tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "model.onnx", tmp_path / "out.onnx"]
     try:
         assert int(subprocess.check_output(command)) < 1 << 20  # KiB
-        for session in (open_session(tmp_path / "out.onnx"), rk.onnx.session(tmp_path / "model.onnx")):
+        for session in (
+            open_session(tmp_path / "out.onnx"),
+            rk.onnx.session(tmp_path / "model.onnx"),
+        ):
             assert session.run(["looked_up"], layer_inputs())[0].tolist() == [list(range(16))]
     finally:
         (tmp_path / "out.onnx.data").unlink(missing_ok=True)

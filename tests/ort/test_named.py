@@ -117,7 +117,11 @@ def test_kernel_and_body_match_the_operator(name, make, attributes, dtype, devic
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_later_outputs_and_gaps_between_them(dtype, device):
-    x, skip, gamma = floats(2, 3, 8, dtype=dtype), floats(2, 3, 8, dtype=dtype), floats(8, dtype=dtype)
+    x, skip, gamma = (
+        floats(2, 3, 8, dtype=dtype),
+        floats(2, 3, 8, dtype=dtype),
+        floats(8, dtype=dtype),
+    )
     skipping = "com.microsoft.SkipSimplifiedLayerNormalization"
     model, inputs = node_model(skipping, [x, skip, gamma], {"y": dtype, "sum": dtype}, {})
     model.graph.node[0].output[1:] = ["", "", "sum"]
@@ -140,7 +144,9 @@ def test_rms_norm_rotary_with_fp32_intermediates(source, half, device):
     x, result = x.astype(source), FP16 if half else BF16
     expected = ops.rms_norm_rotary(x.astype(FP32), *others, rotary_embedding_dim=16).astype(result)
     attributes = {"rotary_embedding_dim": 16, "output_fp16": half}
-    model, inputs = node_model("com.microsoft.RMSNormRotary", [x, *others], {"y": result}, attributes)
+    model, inputs = node_model(
+        "com.microsoft.RMSNormRotary", [x, *others], {"y": result}, attributes
+    )
     assert census(check_rewrite(model, inputs, device, expected=[expected]))["rms_norm_rotary"] == 1
 
 
@@ -165,7 +171,9 @@ def test_what_stock_cannot_run_is_taken_by_default(index, dtype, taken):
     schema, arrays = ops.schemas()[name], make(dtype)
     result = ops.query(name, *arrays, **attributes).outputs[0].dtype
     operator = f"{schema.onnx_domain}.{schema.onnx_name}".lstrip(".")
-    model, _ = node_model(operator, arrays, {"y": result}, attributes, 27 if name == "range" else 23)
+    model, _ = node_model(
+        operator, arrays, {"y": result}, attributes, 27 if name == "range" else 23
+    )
     assert (name in census(rk.onnx.optimize(model))) == taken
 
 
@@ -190,6 +198,6 @@ def test_the_opset_falls_only_if_range_alone_needs_it():
 )
 def test_what_ropekit_would_refuse_is_left(operator, arrays, attributes, reason):
     model, _ = node_model(operator, arrays, {"y": arrays[0].dtype}, attributes)
-    assert rk.onnx.optimize(model, claim="all").graph.node == model.graph.node
+    assert census(rk.onnx.optimize(model, claim="all")) == census(model)
     (finding,) = rk.onnx.explain(model, claim="all").left
     assert reason in finding.detail

@@ -50,10 +50,12 @@ def test_other_spellings(edits):
 
 
 def test_the_oldest_opset():
-    edits = [(f"ReduceMean({x}_square, last)", f"ReduceMean <axes = [-1]> ({x}_square)") for x in "qk"]
+    edits = [
+        (f"ReduceMean({x}_square, last)", f"ReduceMean <axes = [-1]> ({x}_square)") for x in "qk"
+    ]
     assert census(check_rewrite(layer(*edits, opset=13), layer_inputs()))["rope"] == 1
     old = build("y = IsNaN(x)", {"x": floats(3)}, {"y": bool}, opset=11)
-    assert rk.onnx.optimize(old, claim="all").graph.node == old.graph.node
+    assert census(rk.onnx.optimize(old, claim="all")) == {"IsNaN": 1}
     assert "its opset is 11" in reasons(old)
 
 
@@ -70,7 +72,10 @@ def test_constant_tables_and_rotation_before_the_transpose(device):
         ("doubled = Concat <axis = -1> (angles, angles)", "doubled = Gather(table, ids)"),
         ("_3d, one)", "_3d, third)"),
         ("(past_k, k_rotated)", "(past_k, k_late)"),
-        ("v_heads = Reshape", "k_late = Transpose <perm = [0, 2, 1, 3]> (k_rotated) v_heads = Reshape"),
+        (
+            "v_heads = Reshape",
+            "k_late = Transpose <perm = [0, 2, 1, 3]> (k_rotated) v_heads = Reshape",
+        ),
         *((f"Transpose <perm = [0, 2, 1, 3]> ({x}_normed)", f"Identity({x}_normed)") for x in "qk"),
     ]
     model = layer(*edits, inputs=inputs, constants={"table": table})
@@ -111,7 +116,9 @@ ROTATION_MISSES = {
 @pytest.mark.parametrize(("edits", "reason"), ROTATION_MISSES.values(), ids=ROTATION_MISSES)
 def test_near_misses_of_the_rotation(edits, reason):
     model = layer(*edits)
-    assert "q_negated" in [node.output[0] for node in check_rewrite(model, layer_inputs()).graph.node]
+    assert "q_negated" in [
+        node.output[0] for node in check_rewrite(model, layer_inputs()).graph.node
+    ]
     assert reason in reasons(model)
 
 
@@ -198,7 +205,8 @@ def test_each_body_has_a_name_of_its_own():
     """ONNX Runtime 1.26 would run one function for all the overloads of a name."""
     inputs = {"x": floats(2, 16)}
     nodes = "".join(
-        NORM.format(x=f"n{i}").replace(f"n{i}_heads", "x").replace("epsilon", f"e{i}") for i in range(18)
+        NORM.format(x=f"n{i}").replace(f"n{i}_heads", "x").replace("epsilon", f"e{i}")
+        for i in range(18)
     )
     constants = {f"e{i}": np.float32(i) for i in range(18)}
     constants |= {f"n{i}_weight": floats(16) for i in range(18)}

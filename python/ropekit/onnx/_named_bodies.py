@@ -1,6 +1,6 @@
 """Function bodies of the named operators: the original node, where every ONNX Runtime has it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,9 @@ def _original(
 ) -> list[Value]:
     given = [cast(op, x, FLOAT) if widen and x and x.dtype in _NARROW else x for x in inputs]
     attributes.pop("use_fp32_arithmetic", None)
+    if schema.name == "simplified_layer_normalization":
+        # Inside a function, ONNX Runtime crashes on this operator's absent attributes.
+        attributes = {**schema.attributes, **attributes}
     outputs = [ir.Value(name=f"output_{i}" if w else "") for i, w in enumerate(wanted)]
     domain = schema.onnx_domain or ""
     node = ir.node(schema.onnx_name or "", given, attributes, domain=domain, outputs=outputs)
@@ -125,6 +128,16 @@ def _sliced(op: Any, x: Value, start: int, width: int) -> Value:
     return channels(op, x, start, start + width) if width else x
 
 
+def _by_prefill(
+    op: Any, compute: Callable[[int], list[Value]], given: Value, attribute: int
+) -> list[Value]:
+    """prefill_numerics may be an input, which overrides the attribute."""
+    if given is None:
+        return compute(attribute)
+    prefill = op.Squeeze(op.Cast(given, to=ir.DataType.BOOL))
+    return [op.Where(prefill, *ys) for ys in zip(compute(1), compute(0), strict=True)]
+
+
 def _rms_norm_rotary(
     op: Any,
     x: Value,
@@ -164,11 +177,7 @@ def _rms_norm_rotary(
             normalised,
         ]
 
-    if prefill_input is None:
-        y, normalised = compute(prefill_numerics)
-    else:
-        prefill = op.Squeeze(op.Cast(prefill_input, to=ir.DataType.BOOL))
-        y, normalised = (op.Where(prefill, *ys) for ys in zip(compute(1), compute(0), strict=True))
+    y, normalised = _by_prefill(op, compute, prefill_input, prefill_numerics)
     return [op.Cast(from_heads(op, y, "BSH"), to=dtype), normalised]
 
 
@@ -176,6 +185,7 @@ def _branchwise_rms_norm(
     op: Any,
     x: Value,
     scale: Value = None,
+    prefill_input: Value = None,
     *,
     epsilon: float,
     num_branches: int,
@@ -192,7 +202,12 @@ def _branchwise_rms_norm(
         y = op.Reshape(y, op.Concat(channels(op, shape, 0, -1), branches, width, axis=0))
     else:
         width = op.Gather(shape, [-1])
-    y = normalise(op, y, epsilon, bool(use_onnx_arithmetic and not prefill_numerics))
+    (y,) = _by_prefill(
+        op,
+        lambda prefill: [normalise(op, y, epsilon, bool(use_onnx_arithmetic and not prefill))],
+        prefill_input,
+        prefill_numerics,
+    )
     if scale is not None:
         y = op.Mul(y, op.Reshape(cast(op, scale, FLOAT), op.Concat([-1], width, axis=0)))
     y = op.Cast(op.Reshape(y, shape), to=x.dtype)

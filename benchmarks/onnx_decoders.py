@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 import torch
-import transformers
 from numpy.typing import NDArray
 
 # The exporter (TorchScript or torch.export) and the opset.
@@ -25,7 +23,7 @@ TINY = {
     "pad_token_id": 0,
     "eos_token_id": 1,
 }
-QWEN3_06B = {
+QWEN3_06B: dict[str, Any] = {
     "vocab_size": 151936,
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -39,6 +37,8 @@ QWEN3_06B = {
 
 def random_decoder(family: str, dtype: torch.dtype = torch.float32, **sizes: Any) -> Any:
     """A model of a transformers `model_type` with seeded weights; tiny unless `sizes` are given."""
+    import transformers
+
     sizes = TINY | sizes
     if family == "gemma3_text":
         kinds = ("sliding_attention", "full_attention")
@@ -67,6 +67,8 @@ class Step(torch.nn.Module):
         position_ids: torch.Tensor,
         past: list[torch.Tensor],
     ) -> list[torch.Tensor]:
+        import transformers
+
         cache: Any = transformers.DynamicCache()
         for keys, values in zip(past[::2], past[1::2], strict=True):
             cache.layers.append(transformers.cache_utils.DynamicLayer())
@@ -148,6 +150,9 @@ def export(model: Any, route: str, path: Path) -> Path:
 
 def build_with_genai(model: Any, folder: Path, precision: str, provider: str) -> Path:
     """Runs onnxruntime-genai's builder. For "dml" it rotates outside GroupQueryAttention."""
+    import tokenizers
+    import transformers
+
     builder = importlib.import_module("onnxruntime_genai.models.builder")
     source = folder / "source"
     model.save_pretrained(source)

@@ -7,6 +7,7 @@ python -m benchmarks.onnx_models model        # the whole model, with random wei
 import argparse
 import dataclasses
 import tempfile
+import types
 from pathlib import Path
 from typing import Any
 
@@ -112,8 +113,6 @@ def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting
 
 
 def time_model(folder: Path, route: str, dtype: str, setting: Setting, prefill: int) -> None:
-    import transformers
-
     place = folder / f"qwen3-{route}-{dtype}"
     stock, ours = place / "model.onnx", place / f"ropekit-{setting.device}.onnx"
     if not stock.exists():
@@ -124,8 +123,9 @@ def time_model(folder: Path, route: str, dtype: str, setting: Setting, prefill: 
     if not ours.exists():  # beside the original, so that they share the data file
         onnx.save(rk.onnx.optimize(stock, device=setting.device), ours)
 
-    config = transformers.PreTrainedConfig(**decoders.QWEN3_06B)
-    rows, sessions = [], []
+    config = types.SimpleNamespace(**decoders.QWEN3_06B)
+    rows = []
+    sessions: list[Any] = []
     for tokens, cached in [(1, 512), *([(prefill, 0)] if prefill else [])]:
         sizes = {"batch": 1, "tokens": tokens, "cached": cached, "total": tokens + cached}
         if setting.graph or not sessions:

@@ -87,7 +87,10 @@ def test_constant_tables_and_rotation_before_the_transpose(device):
 
 ROTATION_MISSES = {
     "other bounds": (
-        [("q_major, zero, half", "q_major, zero, quarter"), ("q_major, half, end", "q_major, quarter, end")],
+        [
+            ("q_major, zero, half", "q_major, zero, quarter"),
+            ("q_major, half, end", "q_major, quarter, end"),
+        ],
         "not the lower and the upper half",
     ),
     "the other half negated": (
@@ -107,10 +110,15 @@ ROTATION_MISSES = {
         "not the one that it multiplies",
     ),
     "unequal halves": (
-        [("doubled = Concat <axis = -1> (angles, angles)", "other = Relu(angles) doubled = Concat <axis = -1> (angles, other)")],
+        [
+            (
+                "doubled = Concat <axis = -1> (angles, angles)",
+                "r = Relu(angles) doubled = Concat <axis = -1> (angles, r)",
+            )
+        ],
         "two halves",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("edits", "reason"), ROTATION_MISSES.values(), ids=ROTATION_MISSES)
@@ -133,10 +141,15 @@ NORM_MISSES = {
         "power is not 2",
     ),
     "a layer norm": (
-        [("q_heads = Reshape(q, split)", "h = Reshape(q, split) m = ReduceMean(h, last) q_heads = Sub(h, m)")],
+        [
+            (
+                "q_heads = Reshape(q, split)",
+                "h = Reshape(q, split) m = ReduceMean(h, last) q_heads = Sub(h, m)",
+            )
+        ],
         "layer norm",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("edits", "reason"), NORM_MISSES.values(), ids=NORM_MISSES)
@@ -176,12 +189,18 @@ def test_the_shape_of_an_intermediate_is_rebuilt(name):
 @pytest.mark.parametrize(
     "edit",
     [
-        ("k_heads = Reshape(k,", "m = ReduceMax(q_rotated) s = Squeeze(m) k2 = Mul(k, s) k_heads = Reshape(k2,"),
-        ("v_heads = Reshape(v,", "m = ReduceMax(k_rotated) s = Squeeze(m) v2 = Mul(v, s) v_heads = Reshape(v2,"),
+        (
+            "k_heads = Reshape(k,",
+            "m = ReduceMax <keepdims = 0> (q_rotated) k2 = Mul(k, m) k_heads = Reshape(k2,",
+        ),
+        (
+            "v_heads = Reshape(v,",
+            "m = ReduceMax <keepdims = 0> (k_rotated) v2 = Mul(v, m) v_heads = Reshape(v2,",
+        ),
         ("(past_v, v_major)", "(keys, v_major)"),
     ],
     ids=["k after q", "v after k", "values after keys"],
-)  # fmt: skip
+)
 def test_paths_that_depend_on_each_other_stay_apart(edit):
     assert not census(check_rewrite(layer(edit), layer_inputs())).keys() & {"Neg", "Sqrt"}
 
@@ -246,14 +265,25 @@ REPEAT = """
     ("edit", "reader", "removed"),
     [
         (("", ""), "y = MatMul(left, repeated)", True),
-        (("", ""), "t = Transpose <perm = [0, 1, 3, 2]> (repeated) s = Mul(t, two) y = MatMul(left, s)", True),
+        (
+            ("", ""),
+            "t = Transpose <perm = [0, 1, 3, 2]> (repeated) s = Mul(t, two) y = MatMul(left, s)",
+            True,
+        ),
         (("", ""), "t = Transpose <perm = [1, 0, 2, 3]> (repeated) y = MatMul(left, t)", False),
         (("", ""), "y = MatMul(repeated, left)", False),
         (("", ""), "y = MatMul(one_head, repeated)", False),
         (("", ""), "p = MatMul(left, repeated) y = Add(p, repeated)", False),
-        (("x, third)\n    expanded = Expand(wide, copies", "x, one) expanded = Expand(wide, tiles"), "y = MatMul(left, repeated)", False),
+        (
+            (
+                "x, third)\n    expanded = Expand(wide, copies",
+                "x, one) expanded = Expand(wide, tiles",
+            ),
+            "y = MatMul(left, repeated)",
+            False,
+        ),
     ],
-)  # fmt: skip
+)
 def test_repeated_heads(edit, reader, removed):
     inputs = {"x": floats(6, 2, 8, 8), "left": floats(6, 6, 8, 8), "one_head": floats(6, 1, 8, 8)}
     constants = {"copies": [1, 1, 3, 1, 1], "tiles": [1, 3, 1, 1, 1], "merged": [6, 6, 8, 8]}

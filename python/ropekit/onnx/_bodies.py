@@ -67,15 +67,14 @@ def token_positions(op: Any, positions: Value, tokens: Value) -> Value:
 def rotate(
     op: Any,
     x: Value,
-    cos: Value,
-    sin: Value,
+    tables: list[Value],
     rotary_dim: int,
     interleaved: int,
     steps: ir.DataType = FLOAT,
     rank: int = 4,
 ) -> Value:
     """x is [..., width] and the tables broadcast to its pairs. Products are rounded to `steps`."""
-    half = rotary_dim // 2
+    (cos, sin), half = tables, rotary_dim // 2
     if interleaved:
         a, b = (channels(op, x, start, rotary_dim, 2) for start in (0, 1))
     else:
@@ -159,7 +158,7 @@ def rope(
             y = cast(op, y, FLOAT)
             if norm:
                 y = rounded(op, weighted_norm(op, y, weight, dtype, **norm_options), dtype)
-            y = rotate(op, y, *tables, rotary_dim, interleaved, dtype if stepwise else FLOAT)
+            y = rotate(op, y, tables, rotary_dim, interleaved, dtype if stepwise else FLOAT)
             y = cast(op, y, dtype)
         y = from_heads(op, y, output_layout)
         results.append(y if past is None else op.Concat(past, y, axis=2))

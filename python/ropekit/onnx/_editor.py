@@ -40,7 +40,7 @@ class Editor:
         values = [value for node in self.nodes() for value in node.outputs]
         for graph in model.graphs():
             values += [*graph.inputs, *graph.initializers.values()]
-        taken = {item.name for item in [*values, *self.nodes()]}
+        taken = {value.name for value in values} | {node.name for node in self.nodes()}
         names = (f"ropekit_{number}" for number in itertools.count())
         self._names = (name for name in names if name not in taken)
 
@@ -86,7 +86,7 @@ class Editor:
         given = list(inputs)
         while given[-1] is None:
             given.pop()
-        dtypes = [value and self.facts[value].dtype for value in given]
+        dtypes = [self.facts[value].dtype for value in given]
         key = repr((op_type, dtypes, attributes, outputs))
         if key not in self._aliases:
             self._aliases[key] = self._define(op_type, dtypes, attributes, body)
@@ -175,7 +175,7 @@ class Editor:
             raise NearMiss(f"a model can hold {ALIASES} variants of {op_type}; this is one more")
         function = onnxscript.build_function(
             functools.partial(body, **attributes),
-            [dtype and ir.val(f"input_{i}", dtype) for i, dtype in enumerate(dtypes)],
+            [ir.val(f"input_{i}", t) if t else None for i, t in enumerate(dtypes)],
             domain=DOMAIN,
             name=name,
             attributes=[ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes],

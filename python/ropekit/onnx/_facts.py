@@ -79,7 +79,7 @@ class Facts:
         contents = self[value].contents
         if contents is None or not all(isinstance(item, int) for item in contents.flat):
             return None
-        return list(contents.flat)
+        return list(contents.ravel())
 
     def argument(self, node: ir.Node, index: int, name: str) -> list[int] | None:
         """What is the attribute `name` in older opsets, and input `index` in newer ones."""
@@ -133,7 +133,7 @@ class Facts:
                 ir.serde.serialize_node(node),
                 {name: self._to_type(self[value]) for name, value in inputs.items()},
                 data,
-                [onnx.helper.make_opsetid("", self._opsets[""])],
+                opset_imports=[onnx.helper.make_opsetid("", self._opsets[""])],
             )
         except (
             onnx.defs.SchemaError,

@@ -111,7 +111,7 @@ def _check_graph(
 
 
 def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in ir.traversal.RecursiveGraphIterator(graph):
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR:

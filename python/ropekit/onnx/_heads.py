@@ -1,6 +1,6 @@
 """Makes one node of a layer's q and k paths, from the projections to the grown cache."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +33,11 @@ class Path:
     output_layout: str
     norm: Norm | None = None
     past: ir.Value | None = None  # if given, `result` is this followed by the new tokens
+    tables: tuple[ir.Value | None, ...] = ()
+
+    @property
+    def weight(self) -> ir.Value | None:
+        return self.norm.weight if self.norm else None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ def fuse_heads(editor: Editor, norms: dict[ir.Value, Norm]) -> None:
     groups = []
     for rotation in rotations:
         path = Path(rotation.nodes, rotation.x, rotation.layout, rotation.result, rotation.layout)
+        path = replace(path, tables=(rotation.cos, rotation.sin, rotation.positions))
         path = _grow_back(path, rotation.head_size, facts, norms, claimed)
         path = _grow_forward(path, rotation.head_size, facts)
         claimed.update(path.nodes)
@@ -101,7 +107,7 @@ def _grow_back(
     head_size: int,
     facts: Facts,
     norms: dict[ir.Value, Norm],
-    claimed: Iterable[ir.Node] = (),
+    claimed: Collection[ir.Node] = (),
 ) -> Path:
     while is_private(path.x, path.nodes) and path.x.producer() not in claimed:
         norm, node = norms.get(path.x), producer(path.x, "Transpose", "Reshape")
@@ -150,7 +156,7 @@ def _attributes(rotation: Rotation, path: Path) -> dict[str, Any]:
 
 
 def _sharing_key(rotation: Rotation, path: Path, facts: Facts) -> Hashable:
-    tables = (identity(table, facts) for table in (rotation.cos, rotation.sin, rotation.positions))
+    tables = (identity(table, facts) for table in path.tables)
     return (
         id(rotation.anchor.graph),
         rotation.layout,
@@ -163,7 +169,7 @@ def _sharing_key(rotation: Rotation, path: Path, facts: Facts) -> Hashable:
 
 def _independent(paths: list[Path], editor: Editor) -> bool:
     """Whether one node can stand for them all without reading its own results."""
-    inputs = [v for path in paths for v in (path.x, path.past, path.norm and path.norm.weight)]
+    inputs = [v for path in paths for v in (path.x, path.past, path.weight, *path.tables)]
     return not depends_on(map(editor.current, inputs), {path.result for path in paths})
 
 
@@ -231,9 +237,9 @@ def _emit(
     q, k, v = (*paths, None, None)[:3]
     assert q is not None
     tables = [_per_token(table, rotation, editor) for table in (rotation.cos, rotation.sin)]
-    inputs = [q.x, *tables, rotation.positions, q.norm and q.norm.weight]
+    inputs = [q.x, *tables, rotation.positions, q.weight]
     if k is not None:
-        inputs += [k.x, k.norm and k.norm.weight, v and v.x, k.past, v and v.past]
+        inputs += [k.x, k.weight, v.x if v else None, k.past, v.past if v else None]
     parts = {
         "norm": q.norm,
         _describe(rotation): True,

@@ -118,7 +118,7 @@ def _m_rotary_embedding(
     split = op.Concat(batch, outer, tokens, inner, op.Div(last, inner), axis=0)
     tables = [op.Unsqueeze(table, [1]) for table in tables]
     y = rotate(
-        op, op.Reshape(cast(op, x, FLOAT), split), *tables, 2 * pairs.size, interleaved, rank=5
+        op, op.Reshape(cast(op, x, FLOAT), split), tables, 2 * pairs.size, interleaved, rank=5
     )
     return [cast(op, op.Reshape(y, shape), x.dtype)]
 
@@ -173,7 +173,7 @@ def _rms_norm_rotary(
         normalised = rounded(op, op.Mul(normalise(op, x, epsilon, not prefill), scale), dtype)
         steps = FLOAT if use_fp32_arithmetic and not prefill else dtype
         return [
-            rotate(op, flattened(normalised), *tables, rotary_embedding_dim, 0, steps),
+            rotate(op, flattened(normalised), tables, rotary_embedding_dim, 0, steps),
             normalised,
         ]
 

@@ -130,7 +130,7 @@ def _decomposed(mean: ir.Node, facts: Facts) -> Norm | None:
 
     norm = _with_casts(norm, facts)
     weigh = any_reader(norm.result, "Mul")
-    weight = weigh and other_operand(weigh, norm.result)
+    weight = other_operand(weigh, norm.result) if weigh else None
     if weigh is not None and _is_weight(weight, x, facts):
         rounded = facts[norm.result].dtype != ir.DataType.FLOAT
         norm = _with_casts(

@@ -199,7 +199,8 @@ def _repeats_half(value: ir.Value | None, facts: Facts, axis: int = -1) -> bool:
     """Whether the second half along `axis`, counted from the end, must equal the first."""
     if (tensor := constant(value)) is not None:
         array = tensor.numpy()
-        return array.shape[axis] % 2 == 0 and np.array_equal(*np.split(array, 2, axis))
+        lower, upper = np.array_split(array, 2, axis)
+        return np.array_equal(lower, upper)
     node = None if value is None else value.producer()
     rank = len(facts.dims(value))
     if node is None or node.domain or not node.inputs or rank < -axis:

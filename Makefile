@@ -12,7 +12,9 @@ HAS_GPU := $(if $(HAS_NVCC),$(shell nvidia-smi -L 2>/dev/null | grep GPU))
 
 # The dependency groups of pyproject.toml, for $(call groups,NAME...).
 groups = $(addprefix $(STAMP)/group-,$(1))
-CMAKE := cmake -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(VENV)/bin/python
+CONFIGURE_TESTS := cmake -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(VENV)/bin/python \
+	-DRK_CUDA=OFF -DRK_TESTS=ON
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 .PHONY: demo test bench lint sanitize sanitize-cuda fuzz clean
 .NOTPARALLEL:
@@ -39,9 +41,11 @@ lint: $(STAMP)/ropekit $(call groups,lint test)
 	run-clang-tidy.py -quiet -p build/python '^$(CURDIR)/(src|tests|examples)/.*\.cc$$'
 
 sanitize: $(call groups,build)
-	$(call sanitized,address,address$(comma)undefined)
+	$(CONFIGURE_TESTS) -B build/address -DRK_SANITIZE=address,undefined,float-cast-overflow
+	cmake --build build/address
 	ctest --test-dir build/address --output-on-failure --no-tests=error
-	$(call sanitized,thread,thread)
+	$(CONFIGURE_TESTS) -B build/thread -DRK_SANITIZE=thread
+	cmake --build build/thread --target api_tests
 	ctest --test-dir build/thread --output-on-failure --no-tests=error -R Threads
 
 # Needs a GPU.
@@ -52,16 +56,13 @@ sanitize-cuda: $(STAMP)/ropekit $(call groups,test)
 # Needs clang with libFuzzer.
 FUZZ_SECONDS ?= 600
 fuzz: $(call groups,build)
-	CXX=clang++ $(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined)
+	CXX=clang++ $(CONFIGURE_TESTS) -B build/fuzz -DRK_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build/fuzz --target fuzz_api
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && tests/cpp/fuzz_api -max_total_time=$(FUZZ_SECONDS) corpus
 
 clean:
 	rm -rf build $(VENV)
-
-comma := ,
-sanitized = $(CMAKE) -B build/$(1) -DRK_CUDA=OFF -DRK_TESTS=ON -DRK_SANITIZE=$(2) \
-	&& cmake --build build/$(1)
 
 $(STAMP)/venv:
 	$(PYTHON) -m venv $(VENV)

@@ -24,13 +24,15 @@ endif()
 
 # Installs the library, then builds and runs the examples as an outside project would.
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
-set(flags "$<$<BOOL:${RK_SANITIZE}>:-fsanitize=${RK_SANITIZE}>")
+if(RK_SANITIZE)
+  set(example_flags -fsanitize=${RK_SANITIZE})
+endif()
 add_test(NAME Install.Library
   COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
 add_test(NAME Install.Examples COMMAND "${CMAKE_CTEST_COMMAND}"
   --build-and-test "${PROJECT_SOURCE_DIR}/examples" "${CMAKE_CURRENT_BINARY_DIR}/examples"
   --build-generator "${CMAKE_GENERATOR}"
-  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_EXE_LINKER_FLAGS=${flags}"
+  --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_EXE_LINKER_FLAGS=${example_flags}"
   --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure --no-tests=error)
 set_tests_properties(Install.Library PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(Install.Examples PROPERTIES FIXTURES_REQUIRED installed)

@@ -13,6 +13,14 @@ add_executable(api_tests api_test.cc operators_test.cc process_test.cc validatio
 target_link_libraries(api_tests PRIVATE random_calls GTest::gtest_main)
 gtest_discover_tests(api_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
+# Billions of divisions: they need this machine's FMA and vectors, and no instrumentation.
+if(NOT RK_SANITIZE)
+  add_executable(divide_tests divide_test.cc)
+  target_compile_options(divide_tests PRIVATE -O3 -march=native)
+  target_link_libraries(divide_tests PRIVATE rk_options GTest::gtest_main)
+  gtest_discover_tests(divide_tests DISCOVERY_MODE PRE_TEST)
+endif()
+
 # Compiled in every build so that it cannot rot, and linked where there is libFuzzer.
 add_library(fuzz_target OBJECT fuzz_api.cc)
 target_link_libraries(fuzz_target PUBLIC random_calls)

@@ -15,15 +15,15 @@ from ropekit._arguments import Array, BadPosition, Cache, Norm, Pairing, Positio
 from ropekit._table import Table
 
 if "torch" in sys.modules:
-    import ropekit._torch  # noqa: F401  (registers torch.ops.ropekit)
+    import ropekit.torch  # noqa: F401  (registers torch.ops.ropekit)
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _compiling() -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
-        result = getattr(_native, name)(*arguments, True)
-        if result is not NotImplemented:
-            return result
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def _dispatch(name: str, *arguments: Any) -> Any:
     from ropekit import _torch
 
     return getattr(_torch, name)(*arguments)
@@ -57,10 +57,13 @@ def rope(
         bad_position: "keep" leaves a token outside the table unrotated, with no error.
         inverse: rotate the opposite way.
     """
-    result: tuple[Array, Array | None] = _call(
-        "rope", q, k, table, positions, q_norm, k_norm,
-        pairing, offset, rounding, bad_position, inverse, inplace,
+    arguments = (
+        q, k, table, positions, q_norm, k_norm,
+        pairing, offset, rounding, bad_position, inverse, inplace, True,
     )  # fmt: skip
+    result: tuple[Array, Array | None]
+    if _compiling() or (result := _native.rope(*arguments)) is NotImplemented:
+        result = _dispatch("rope", *arguments[:-1])
     return result
 
 
@@ -86,10 +89,13 @@ def rope_append(
 
     k and v themselves are never changed, and v is not rotated.
     """
-    return _call(
-        "rope_append", q, k, v, table, positions, cache, q_norm, k_norm, v_norm,
-        pairing, offset, rounding, bad_position, inverse, inplace,
+    arguments = (
+        q, k, v, table, positions, cache, q_norm, k_norm, v_norm,
+        pairing, offset, rounding, bad_position, inverse, inplace, True,
     )  # fmt: skip
+    if _compiling() or (result := _native.rope_append(*arguments)) is NotImplemented:
+        result = _dispatch("rope_append", *arguments[:-1])
+    return result
 
 
 def rms_norm(
@@ -108,9 +114,10 @@ def rms_norm(
     With `residual`, normalises `x + residual` and returns `(result, x + residual)`. `inplace` puts
     the result in x and the sum in `residual`.
     """
-    return _call(
-        "rms_norm", x, weight, eps, residual, divide, round_before_weight, unit_offset, inplace
-    )
+    arguments = x, weight, eps, residual, divide, round_before_weight, unit_offset, inplace, True
+    if _compiling() or (result := _native.rms_norm(*arguments)) is NotImplemented:
+        result = _dispatch("rms_norm", *arguments[:-1])
+    return result
 
 
 def check() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import re
 from collections import Counter
 from unittest import mock
@@ -17,12 +18,12 @@ from ropekit.hf import _norm, _pending, _rotation
 
 VOCABULARY = 300
 TOKENS = 12
-MAX_PARAMETERS = 40_000_000
+MAX_PARAMETERS = 55_000_000
 
 # Upper limits, by the name of a setting.
 LIMITS = {
     r"(\w+_)?vocab_size\w*": VOCABULARY,
-    r"\w*(intermediate|ffn|ffn_hidden|mlp)_(size|dim)\w*|d_ff|n_inner": 64,
+    r"\w*(intermediate|ffn|ffn_hidden|mlp)_(size|dim)\w*|d_ff|n_inner|out_hidden_size": 64,
     r"(moe_)?(n|num)_(routed_|local_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
@@ -34,6 +35,21 @@ LIMITS = {
 LAYERS = r"(num_|n_)(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
 HEADS = r"(num_|n_)(attention_)?heads?|(en|de)coder_(num_)?attention_heads"
 WIDTHS = r"hidden_size|d_model|n_embd|embed_dim|dim"
+# For settings whose default of None does not build.
+REQUIRED = {"head_dim": 32, "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "num_key_value_heads": 2,
+            "vocab_size": VOCABULARY, "vocabulary_map": {"<image>": 3}}  # fmt: skip
+# For families whose other defaults do not build, or have no attention layer.
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+_HALF_ROTATED = {"rope_parameters": {**_SECTIONS, "partial_rotary_factor": 0.5}, "head_dim": 128}
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "esm": {"position_embedding_type": "rotary", "pad_token_id": 1},
+    "glm4v_moe_text": _HALF_ROTATED,
+    "glm4v_text": _HALF_ROTATED,
+    "glm_image_text": _HALF_ROTATED,
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope"},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+}
 
 
 def _shrink(config, level):
@@ -43,7 +59,10 @@ def _shrink(config, level):
     """
     values = {name: value for name, value in vars(config).items() if name[0] != "_"}
     sizes = {name: value for name, value in values.items() if type(value) is int}
-    small = {}
+    small = {name: value for name, value in REQUIRED.items() if values.get(name, 0) is None}
+    if level < 2:  # None may also mean that the value is derived
+        small.pop("head_dim", None)
+        small.pop("num_key_value_heads", None)
     for name, value in sizes.items():
         for pattern, limit in LIMITS.items():
             if re.fullmatch(pattern, name):
@@ -73,11 +92,17 @@ def _shrink(config, level):
         part = getattr(config, name, None)
         if isinstance(part, transformers.PreTrainedConfig):
             small[name] = {"model_type": part.model_type, **_settings(part, level)}
-    return small
+    parts = [part for part in small.values() if isinstance(part, dict)]
+    for part, name in itertools.product(parts, ["out_hidden_size", "text_hidden_size"]):
+        if name in part and "hidden_size" in small.get("text_config", ()):
+            part[name] = small["text_config"]["hidden_size"]
+    return small | SPECIAL.get(config.model_type, {})
 
 
 def _settings(config, level):
-    return {**config.to_dict(), **_shrink(config, level)}
+    settings = config.to_dict() | _shrink(config, level)
+    settings.pop("per_layer_config", None)  # is derived again, for the layers that remain
+    return settings
 
 
 def _configs(model_type):
@@ -104,8 +129,12 @@ def _inputs(model):
             width = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
             patches = torch.randn(24, width, generator=generator)
             yield module, {names[0]: patches, "grid_thw": torch.tensor([[1, 4, 6]])}
-        elif names[:1] == ["pixel_values"] and type(size) is int and size <= 256:
+        elif names[:1] == ["pixel_values"] and type(size) is int and size <= 384:
             yield module, {"pixel_values": torch.randn(1, 3, size, size, generator=generator)}
+        elif (
+            module is model and names[:1] == ["input_features"] and hasattr(config, "num_mel_bins")
+        ):
+            yield module, {names[0]: torch.randn(1, 64, config.num_mel_bins, generator=generator)}
         elif module is model and names[:1] == ["input_values"]:
             yield module, {"input_values": torch.randn(1, 4000, generator=generator)}
 
@@ -231,8 +260,8 @@ def counting():
 
 def compare(model, parts):
     """Asserts that patching changes no output or gradient, and returns the report and counts."""
-    expected = results(model, parts)
     half = copy.deepcopy(model).bfloat16()
+    expected = results(model, parts)
     try:
         stock_half = errors(results(half, parts), expected)
     except (RuntimeError, AssertionError):  # the family itself does not run in bf16

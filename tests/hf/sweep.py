@@ -7,6 +7,7 @@ A family is a directory of transformers.models. Exits with 1 if any gives a wron
 
 import argparse
 import collections
+import copy
 import multiprocessing
 import signal
 import sys
@@ -33,7 +34,7 @@ def examine(model_type):
     signal.alarm(SECONDS)
     try:
         model, parts = families.build(model_type)
-        families.results(model, parts)
+        families.results(copy.deepcopy(model), parts)
     except (Exception, SystemExit) as error:
         return "not built", False, f"{type(error).__name__}: {error}"
     finally:

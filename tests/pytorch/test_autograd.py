@@ -168,8 +168,18 @@ def test_an_append_gradient_is_an_error_and_writes_nothing(device):
     assert not caches.any()
 
 
-def test_a_numpy_table_beside_a_gradient_is_named():
-    table = make_table(8)
-    table = rk.Table(table.cos.numpy(), table.sin.numpy())
-    with pytest.raises(TypeError, match=r"table\.cos must be a torch tensor.*got ndarray"):
-        rk.rope(leaves("cpu")[0], None, table, torch.arange(5))
+def test_numpy_tables_and_positions_serve_cpu_tensors():
+    q, table, positions = leaves("cpu")[0], make_table(8), torch.arange(5)
+    arrays = rk.Table(table.cos.numpy(), table.sin.numpy()), positions.numpy()
+    expected = gradients(rk.rope(q, None, table, positions)[:1], [q])
+    for rope in rk.rope, torch.compile(rk.rope, fullgraph=True, backend="aot_eager"):
+        assert_close(gradients(rope(q, None, *arrays)[:1], [q]), expected, rtol=0, atol=0)
+    with pytest.raises(TypeError, match=r"k must be a torch tensor.*got ndarray"):
+        rk.rope(q, q.detach().numpy(), *arrays)
+
+
+def test_rms_norm_of_many_strided_axes(device):
+    x = random(*[3] * 6, device=device, grad=True)
+    part = x[::2, ::2, ::2, ::2, ::2]
+    ours, theirs = rk.rms_norm(part, None), plain_norm(part, None)
+    assert_close(gradients([ours], [part]), gradients([theirs], [part]), **CLOSE)

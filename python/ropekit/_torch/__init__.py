@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,11 @@ from ropekit._torch.flat import Maybe, Options
 def _expect(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a ropekit.{kind.__name__}, got {type(value).__name__}")
+
+
+def _shared(array: Any) -> Any:
+    """Tables, weights and positions may be NumPy arrays beside CPU tensors, as in a direct call."""
+    return torch.as_tensor(array) if isinstance(array, np.ndarray) else array
 
 
 def _flatten(
@@ -36,7 +42,7 @@ def _flatten(
     if isinstance(positions, Positions):
         indices = positions.ids, positions.starts, positions.cu_seqlens
         axis_map = None if positions.axis_map is None else list(positions.axis_map)
-    tensors = (q, k, q_weight, k_weight, table.cos, table.sin, *indices)
+    tensors = (q, k, *map(_shared, (q_weight, k_weight, table.cos, table.sin, *indices)))
     return tensors, Options(q_eps, q_form, k_eps, k_form, axis_map, *rotation)
 
 
@@ -133,8 +139,8 @@ def rope_append(
     tensors, options = _flatten(q, k, table, positions, q_norm, k_norm, rest[:-1])
     v_weight, v_eps, v_form = flat.split_norm("v_norm", v_norm)
     appended = (
-        v, v_weight, cache.k, cache.v, cache.slots, cache.k_scale, cache.v_scale,
-        v_eps, v_form, cache.layout,
+        v, _shared(v_weight), cache.k, cache.v,
+        *map(_shared, (cache.slots, cache.k_scale, cache.v_scale)), v_eps, v_form, cache.layout,
     )  # fmt: skip
     return flat_rope_append(tensors, options, appended, rest[-1])
 
@@ -163,4 +169,4 @@ def flat_rms_norm(
 
 
 def rms_norm(x: Tensor, weight: Maybe, eps: float, residual: Maybe, *rest: Any) -> Any:
-    return flat_rms_norm(x, residual, weight, (eps, *rest[:-1]), rest[-1])
+    return flat_rms_norm(x, residual, _shared(weight), (eps, *rest[:-1]), rest[-1])

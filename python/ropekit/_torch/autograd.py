@@ -103,6 +103,9 @@ class RmsNorm(torch.autograd.Function):
             run = _native.rms_norm_backward if direct else torch.ops.ropekit.rms_norm_backward
             x, weight = ctx.saved_tensors
             eps, unit_offset = ctx.options
+            if x.ndim > 4:  # the kernel follows at most three leading strides
+                x, upstream = x.contiguous(), upstream.contiguous()
+                upstream_sum = None if upstream_sum is None else upstream_sum.contiguous()
             dx, dweight = run(upstream, upstream_sum, x, weight, eps, unit_offset, needed[2])
         return dx, dx if needed[1] else None, dweight if needed[2] else None, None
 

@@ -72,7 +72,7 @@ class NormRule:
         if isinstance(module, nn.LayerNorm):
             raise Mismatch("it is not an RMS norm")
         if len(weights) > 1 or module._buffers or any(w.ndim != 1 for w in weights.values()):
-            raise Mismatch("it holds more than one weight vector")
+            raise Mismatch("it holds a buffer, or more than one weight vector")
         if len(inspect.signature(type(module).forward).parameters) != 2:
             raise Mismatch("it takes more than one input")
         if len(epsilons) != 1:
@@ -200,7 +200,9 @@ def inline_step(module: Any, x: Any) -> Step | None:
 def add_norm(module: Any, x: Any, y: Any) -> tuple[Any, Any]:
     """`module(x + y)` and `x + y`."""
     if type(x) is Tensor and type(y) is Tensor and x.dtype is y.dtype and x.shape == y.shape:
-        step = inline_step(module, x)
+        # Otherwise the results might be laid out unlike torch's, and a later view would fail.
+        alike = x.stride() == y.stride() or (x.is_contiguous() and y.is_contiguous())
+        step = inline_step(module, x) if alike else None
         if step is not None and step.dtype is x.dtype:
             result: tuple[Any, Any] = step.run(y, x)
             return result

@@ -120,8 +120,8 @@ def time_model(folder: Path, route: str, dtype: str, setting: Setting, prefill: 
         model = decoders.random_decoder("qwen3", getattr(torch, dtype), **decoders.QWEN3_06B)
         decoders.export(model, route, stock)
         del model
-    if not ours.exists():  # beside the original, so that they share the data file
-        onnx.save(rk.onnx.optimize(stock, device=setting.device), ours)
+    if not ours.exists():
+        rk.onnx.optimize(stock, device=setting.device, output=ours)
 
     config = types.SimpleNamespace(**decoders.QWEN3_06B)
     rows = []

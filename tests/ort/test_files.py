@@ -43,6 +43,7 @@ def test_the_commands(source, tmp_path, capsys):
     inputs, before = layer_inputs(), contents(source.parent)
     expected = run(open_session(source, library=False), inputs)
     assert_close(rk.onnx.session(source).run(None, inputs), expected)
+    assert_close(run(open_session(rk.onnx.optimize(source)), inputs), expected)
 
     assert main(["explain", str(source)]) == 0
     explained = capsys.readouterr().out
@@ -149,6 +150,7 @@ def test_weights_past_2_gb_are_not_loaded(tmp_path):
 
     script = (
         "import pathlib, sys, ropekit.onnx;"
+        "ropekit.onnx.optimize(sys.argv[1]);"
         "ropekit.onnx.optimize(sys.argv[1], output=sys.argv[2]);"
         "print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
     )

@@ -36,8 +36,8 @@ def optimize(
 ) -> onnx.ModelProto:
     """Returns a copy of `model` whose norms and rotations are ropekit nodes.
 
-    External weights are not loaded. The result refers to the input's data files, or with `output`
-    to the copy beside that file.
+    With `output`, external weights are streamed to a file beside it, to which the result refers.
+    Without, the result holds them if they fit in its 2 GB, and else refers to the input's files.
 
     Args:
         claim: "faster" takes what ropekit speeds up or stock cannot run; "all", all it supports.
@@ -48,7 +48,7 @@ def optimize(
 
     loaded = _files.load(model)
     _rewrite.rewrite(loaded.model, claim, device)
-    return loaded.to_proto() if output is None else loaded.save(Path(output))
+    return loaded.self_contained() if output is None else loaded.save(Path(output))
 
 
 def explain(model: Source, claim: Claim = "faster", *, device: str | None = None) -> Report:
@@ -75,7 +75,7 @@ def session(
     """
     import onnxruntime
 
-    from ropekit.onnx import _rewrite
+    from ropekit.onnx import _files, _rewrite
 
     kind, index = _rewrite.parse_device(device)
     provider = f"{kind.upper()}ExecutionProvider"
@@ -88,7 +88,9 @@ def session(
         if index is not None:
             settings["device_id"] = index
 
-    rewritten = optimize(model, claim, device=kind).SerializeToString()
+    loaded = _files.load(model)
+    _rewrite.rewrite(loaded.model, claim, kind)
+    rewritten = loaded.to_proto().SerializeToString()
     options = options or onnxruntime.SessionOptions()
     options.register_custom_ops_library(library_path())
     if isinstance(model, str | os.PathLike):

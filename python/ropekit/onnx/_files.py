@@ -22,6 +22,16 @@ class Loaded:
     def to_proto(self) -> onnx.ModelProto:
         return ir.serde.serialize_model(self.model)
 
+    def self_contained(self) -> onnx.ModelProto:
+        """With its external weights inside, if they fit, so that it can be saved or run anywhere."""
+        proto, external = self.to_proto(), list(_external_tensors(self.model))
+        size = proto.ByteSize() + sum(tensor.nbytes for tensor in external)
+        if not (external and self.files and size < onnx.checker.MAXIMUM_PROTOBUF):
+            return proto
+        _load_attributes(self.model)
+        ir.external_data.load_to_model(self.model)
+        return self.to_proto()
+
     def save(self, output: Path) -> onnx.ModelProto:
         """Writes `output`, and copies any external weights to `output`.data."""
         data = output.with_name(output.name + ".data")
@@ -124,10 +134,14 @@ def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 
-def _move_weights(model: ir.Model, folder: str, name: str) -> None:
+def _load_attributes(model: ir.Model) -> None:
     for node, attribute in list(_tensor_attributes(model)):
         if isinstance(attribute.value, ir.ExternalTensor):
             (held,) = ir.external_data.convert_tensors_from_external([attribute.value])
             node.attributes.add(ir.AttrTensor(attribute.name, held))
+
+
+def _move_weights(model: ir.Model, folder: str, name: str) -> None:
+    _load_attributes(model)
     Path(folder, name).touch()
     ir.external_data.unload_from_model(model, folder, name, size_threshold_bytes=_EXTERNAL_BYTES)

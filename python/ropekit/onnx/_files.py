@@ -23,7 +23,7 @@ class Loaded:
         return ir.serde.serialize_model(self.model)
 
     def self_contained(self) -> onnx.ModelProto:
-        """With its external weights inside, if they fit, so that it can be saved or run anywhere."""
+        """With its external weights inside if they fit, so that it can be saved or run anywhere."""
         proto, external = self.to_proto(), list(_external_tensors(self.model))
         size = proto.ByteSize() + sum(tensor.nbytes for tensor in external)
         if not (external and self.files and size < onnx.checker.MAXIMUM_PROTOBUF):

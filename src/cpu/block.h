@@ -50,7 +50,11 @@ HWY_INLINE auto with_type(DType dtype, const Body& body) {
   return body(F16{});
 }
 
+// `count` rounded up and down to whole blocks.
 constexpr int64_t whole_blocks(int64_t count) { return (count + kBlock - 1) / kBlock * kBlock; }
+constexpr int64_t blocks_within(uint64_t count) {
+  return static_cast<int64_t>(count / kBlock * kBlock);
+}
 
 struct Block {
   Vec first;

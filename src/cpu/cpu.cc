@@ -11,9 +11,9 @@ namespace rk::cpu {
 namespace {
 
 // These three fix the order in which weight gradients are summed.
-constexpr int64_t kBackwardShareBytes = 512 << 10;
+constexpr int64_t kBackwardShareBytes = 512 * kKi;
 constexpr int64_t kMostBackwardShares = 64;
-constexpr int64_t kMostTotalFloats = 1 << 20;
+constexpr int64_t kMostTotalFloats = kKi * kKi;
 
 std::span<const Stream> streams_of(const Pass& pass) {
   return {pass.streams, static_cast<size_t>(pass.stream_count)};

@@ -58,7 +58,7 @@ HWY_INLINE auto with_form(int64_t width, bool dense, const Body& body) {
 // Calls body(channel, extent) for each block of a row.
 template <bool kRegular, typename Body>
 HWY_INLINE void for_blocks(int64_t width, bool dense, const Body& body) {
-  const int64_t whole = kRegular || dense ? width & -kBlock : 0;
+  const int64_t whole = kRegular || dense ? blocks_within(width) : 0;
   for (int64_t i = 0; i < whole; i += kBlock) body(i, Whole{});
   if constexpr (kRegular) {
     if (HWY_UNLIKELY(whole < width)) body(whole, Tail{width - whole});

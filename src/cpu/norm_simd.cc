@@ -6,7 +6,7 @@ HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
 
-constexpr int64_t kMostPreparedWeights = 64 << 10;
+constexpr int64_t kMostPreparedWeights = 64 * kKi;
 
 // Turns the sums of squares in `rms.value` into the two results.
 void take_roots(const Stream& stream, int64_t rows, Rms& rms) {

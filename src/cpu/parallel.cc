@@ -15,8 +15,8 @@ namespace rk::cpu {
 namespace {
 
 // A host's threads usually spin between calls, while ours have to be woken.
-constexpr int64_t kHostTaskBytes = int64_t{128} << 10;
-constexpr int64_t kOwnTaskBytes = int64_t{512} << 10;
+constexpr int64_t kHostTaskBytes = 128 * kKi;
+constexpr int64_t kOwnTaskBytes = 512 * kKi;
 // Several tasks for each thread let the others make up for one that starts late.
 constexpr int64_t kTasksPerThread = 4;
 

@@ -11,6 +11,8 @@
 
 namespace rk::cpu {
 
+inline constexpr int64_t kKi = 1024;
+
 // How many tasks to cut work into that reads and writes `bytes` in all: 1 where threads cost more
 // than they save.
 int64_t task_count(const rk_context& context, int64_t bytes);

@@ -50,7 +50,7 @@ HWY_INLINE Block fold(int64_t begin, int64_t end, bool dense, const Term& term) 
     });
   } else if (begin < end) {
     // Every index is a constant, so that the partials stay in registers.
-    const int64_t whole = (end - begin) & -kBlock;
+    const int64_t whole = blocks_within(end - begin);
     Block last = splat(0);
     if (begin + whole < end) last = term(begin + whole, Tail{end - begin - whole});
     HWY_UNROLL(8)

@@ -7,8 +7,8 @@
 namespace rk::cpu {
 namespace {
 
-constexpr int64_t kTileBytes = 4 << 10;
-constexpr int64_t kTableFloats = 4 << 10;
+constexpr int64_t kTileBytes = 4 * kKi;
+constexpr int64_t kTableFloats = 4 * kKi;
 constexpr int64_t kMostPlaces = 32;
 constexpr int64_t kMostTilesAhead = 4;
 

@@ -30,7 +30,7 @@ class Scratch {
  private:
   static constexpr size_t kAlignment = 64;
 
-  alignas(kAlignment) std::byte stack_[40 << 10];
+  alignas(kAlignment) std::byte stack_[40 * kKi];
   std::pmr::monotonic_buffer_resource memory_{stack_, sizeof(stack_),
                                               std::pmr::new_delete_resource()};
 };

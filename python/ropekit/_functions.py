@@ -61,10 +61,9 @@ def rope(
         q, k, table, positions, q_norm, k_norm,
         pairing, offset, rounding, bad_position, inverse, inplace, True,
     )  # fmt: skip
-    result: tuple[Array, Array | None]
     if _compiling() or (result := _native.rope(*arguments)) is NotImplemented:
         result = _dispatch("rope", *arguments[:-1])
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def rope_append(

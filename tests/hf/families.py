@@ -36,8 +36,15 @@ LAYERS = r"(num_|n_)(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|dept
 HEADS = r"(num_|n_)(attention_)?heads?|(en|de)coder_(num_)?attention_heads"
 WIDTHS = r"hidden_size|d_model|n_embd|embed_dim|dim"
 # For settings whose default of None does not build.
-REQUIRED = {"head_dim": 32, "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "num_key_value_heads": 2,
-            "vocab_size": VOCABULARY, "vocabulary_map": {"<image>": 3}}  # fmt: skip
+REQUIRED = {
+    "head_dim": 32,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "vocabulary_map": {"<image>": 3},
+}
 # For families whose other defaults do not build, or have no attention layer.
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
 _HALF_ROTATED = {"rope_parameters": {**_SECTIONS, "partial_rotary_factor": 0.5}, "head_dim": 128}

@@ -1,7 +1,9 @@
 """A quick part of `python -m tests.hf.sweep`."""
 
 import pytest
+import torch
 
+import ropekit as rk
 from tests.hf import families
 
 # Whether each layer's q and k norms join its rotation, and whether a residual add joins a norm.
@@ -29,3 +31,16 @@ def test_outputs_and_gradients_stay_the_same(device, model_type):
     assert all("LayerNorm" in entry.detail or "Gated" in entry.detail for entry in report.left)
     assert counts["rotation"] > 0
     assert (counts["rotation with norm"] > 0, counts["norm with add"] > 0) == FAMILIES[model_type]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("model_type", ["cohere", "gpt_neox", "gptj"])
+def test_a_model_with_no_rms_norm_keeps_its_bits(device, model_type, dtype):
+    model = families.build(model_type)[0].to(device, dtype)
+    ids = torch.randint(200, (4, 70), device=device)
+    with torch.no_grad():
+        expected = model(ids).logits
+        rk.hf.patch(model)
+        with families.counting() as counts:
+            assert torch.equal(model(ids).logits, expected)
+    assert counts["rotation"] > 0

@@ -62,6 +62,7 @@ def load(tmp_path, old="", new=""):
 
 
 def make_inputs(device):
+    torch.manual_seed(1)
     angles = torch.randn(2, 5, 8, device=device).repeat(1, 1, 2)
     return torch.randn(2, 5, 3, 16, device=device, requires_grad=True), angles.cos(), angles.sin()
 
@@ -149,7 +150,7 @@ def test_what_comes_between_norm_and_rotation_sees_the_same_values(tmp_path, dev
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda cos: cos * torch.arange(16, device=cos.device), "different angles"),
+        (lambda cos: cos * torch.linspace(0.5, 1, 16, device=cos.device), "different angles"),
         (lambda cos: cos.requires_grad_(), "needs a gradient"),
         (lambda cos: cos[:, :1], "one table row for each token"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -37,25 +38,30 @@ class Columns(NamedTuple):
         return torch.equal(first, second)
 
 
-# By id(cos), for as long as cos lives. A table is a view, so it follows changes made in place.
-_known: dict[int, tuple[Any, ...]] = {}
+# An entry lasts as long as its cos. Its table is a view, so it follows changes made in place.
+_known: dict[tuple[int, int], tuple[Any, ...]] = {}
+
+# From this many elements, two copies cost less than reading a strided table once for every head.
+_WORTH_PACKING = 1 << 14
+
+
+def _state(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def table_for(columns: Columns, cos: Tensor, sin: Tensor | None) -> Table | None:
     """None if the two copies of a column differ, in which case this is not a rotation."""
     other = cos if sin is None else sin
-    key = id(cos)
-    versions = (
-        None if cos.is_inference() or other.is_inference() else (cos._version, other._version)
-    )
+    key, state = (id(cos), id(columns)), (_state(cos), _state(other))
     entry = _known.get(key)
-    if entry is not None and entry[1]() is other and entry[2] == columns and entry[3] == versions:
-        known: Table | None = entry[4]
-        return known
-    table = None
-    if cos.shape == other.shape and columns.twins_equal(cos, sin):
-        # A view of cos itself would keep it alive.
-        table = columns.take(cos.detach(), None if sin is None else sin.detach())
-    forget = weakref.ref(cos, lambda _, known=_known: known.pop(key, None))  # type: ignore[misc]
-    _known[key] = forget, weakref.ref(other), columns, versions, table
+    if entry is None or entry[1] != state or entry[2]() is not other:
+        found = None
+        if cos.shape == other.shape and columns.twins_equal(cos, sin):
+            # A view of cos itself would keep it alive.
+            found = columns.take(cos.detach(), None if sin is None else sin.detach())
+        forget = weakref.ref(cos, functools.partial(_known.pop, key))
+        entry = _known[key] = found, state, weakref.ref(other), forget, columns
+    table: Table | None = entry[0]
+    if table and (sin is None or columns.used.step) and table.cos.numel() >= _WORTH_PACKING:
+        return Table(table.cos.contiguous(), table.sin.contiguous())
     return table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -147,7 +148,8 @@ def predicate_cases(i: Inputs) -> Iterator[Case]:
         yield Case(f"  {str(dtype).removeprefix('torch.')}", "is_inf", make)
 
 
-def all_cases(tokens: int, dtype: torch.dtype, device: str) -> Iterator[Case]:
+def all_cases(tokens: int, dtype: torch.dtype, device: str, only: str = "") -> Iterator[Case]:
+    """`only` is a regular expression for the operators' names."""
     inputs = Inputs(tokens, dtype, device)
     for family in (rotary_cases, norm_rotary_cases, norm_cases, predicate_cases):
-        yield from family(inputs)
+        yield from (case for case in family(inputs) if re.search(only, case.name))

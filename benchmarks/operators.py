@@ -56,13 +56,15 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16_384])
     parser.add_argument("--dtypes", nargs="*", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--range-bytes", type=int, default=RANGE_BYTES, help="0 leaves Range out")
+    parser.add_argument("--only", default="", help="a regular expression for operators' names")
     arguments = parser.parse_args()
     device = harness.default_device()
     print(harness.describe(device))
     copies: dict[int, float] = {}
     header = [cell for n in arguments.tokens for cell in (f"{n:,} tokens", "copy", "ratio")]
     for name in arguments.dtypes:
-        sizes = [all_cases(tokens, getattr(torch, name), device) for tokens in arguments.tokens]
+        dtype = getattr(torch, name)
+        sizes = [all_cases(tokens, dtype, device, arguments.only) for tokens in arguments.tokens]
         rows = [
             [cases[0].label, *(cell for case in cases for cell in time_case(case, device, copies))]
             for cases in zip(*sizes, strict=True)

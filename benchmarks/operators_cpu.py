@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -77,8 +78,10 @@ def onnx_runtime_call(case: Case, inputs: list[Any], outputs: list[Any]) -> harn
     return call
 
 
-def range_cases(tokens: int, dtype: torch.dtype) -> Iterator[Case]:
-    for kind in (torch.float32, torch.int64) if dtype == torch.float32 else ():
+def range_cases(tokens: int, dtype: torch.dtype, only: str) -> Iterator[Case]:
+    if dtype != torch.float32 or not re.search(only, "range"):
+        return
+    for kind in (torch.float32, torch.int64):
         make = torch.tensor([0, tokens * HIDDEN, 1], dtype=kind).unbind
         yield Case(f"Range, {str(kind).removeprefix('torch.')}", "range", make)
 
@@ -96,19 +99,19 @@ def time_case(case: Case, seconds: float) -> list[float | None]:
         arrays = [[tensor.numpy() for tensor in each] for each in (inputs, outputs)]
         if peer := onnx_runtime_call(case, *arrays):
             calls["peer"] = peer
-    best = {
-        name: min(harness.cpu_time([call], seconds) for _ in range(ROUNDS))
-        for name, call in calls.items()
-    }
+    # In turns, so that a busy moment does not fall on one of them alone.
+    rounds = [[harness.cpu_time([call], seconds) for call in calls.values()] for _ in range(ROUNDS)]
+    best = dict(zip(calls, np.min(rounds, axis=0).tolist(), strict=True))
     ours, theirs = best["ropekit"], best.get("peer")
     return [ours, theirs and theirs / ours, ours / best["copy"]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 2048])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 1024])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float16"])
-    parser.add_argument("--seconds", type=float, default=0.02, help="for each timing")
+    parser.add_argument("--seconds", type=float, default=0.01, help="for each timing")
+    parser.add_argument("--only", default="", help="a regular expression for operators' names")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
@@ -116,7 +119,10 @@ def main() -> None:
     header = [cell for n in arguments.tokens for cell in (f"{n:,} tokens", "speed-up", "x copy")]
     for name in arguments.dtypes:
         dtype = getattr(torch, name)
-        sizes = [[*all_cases(n, dtype, "cpu"), *range_cases(n, dtype)] for n in arguments.tokens]
+        sizes = [
+            [*all_cases(n, dtype, "cpu", arguments.only), *range_cases(n, dtype, arguments.only)]
+            for n in arguments.tokens
+        ]
         rows = [
             [cases[0].label, *(x for case in cases for x in time_case(case, arguments.seconds))]
             for cases in zip(*sizes, strict=True)

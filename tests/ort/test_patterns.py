@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import ropekit as rk
-from tests.ort.layers import CONSTANTS, NORM, OUTPUTS, layer, layer_inputs
+from tests.ort.layers import CONSTANTS, NORM, OUTPUTS, PATH, layer, layer_inputs
 from tests.ort.models import build, census, check_rewrite, floats
 
 TABLES = {"Concat": 1, "Cos": 1, "Sin": 1}
@@ -47,6 +47,60 @@ VARIANTS = {
 @pytest.mark.parametrize("edits", VARIANTS.values(), ids=VARIANTS)
 def test_other_spellings(edits):
     assert census(check_rewrite(layer(*edits), layer_inputs())) == {**TABLES, "rope": 1}
+
+
+HALF_TABLES = [("Concat <axis = -1> (angles, angles)", "Identity(angles)")]
+NEIGHBOUR_TABLES = [
+    (
+        "doubled = Concat <axis = -1> (angles, angles)",
+        "a = Unsqueeze(angles, last) b = Expand(a, pair) doubled = Reshape(b, rows)",
+    )
+]
+
+
+def rotation_of_both(nodes):
+    """Edits that replace each path's rotation, up to its last node."""
+    old = PATH[PATH.index("{x}_lower =") :].strip()
+    return [(old.format(x=x), nodes.replace("#", x)) for x in "qk"]
+
+
+PRODUCTS = """
+    #_a, #_b = Split <axis = -1, num_outputs = 2> (#_major)
+    #_ac = Mul(#_a, cos) #_bs = Mul(sin, #_b) #_bc = Mul(#_b, cos) #_as = Mul(#_a, sin)
+    #_first = Sub(#_ac, #_bs) #_second = Add(#_as, #_bc)
+    #_rotated = Concat <axis = 3> (#_first, #_second)
+"""
+NEIGHBOURS = """
+    #_a = Slice(#_major, zero, end, last, pair) #_b = Slice(#_major, one, end, last, pair)
+    #_negated = Neg(#_b) #_first = Unsqueeze(#_negated, last) #_second = Unsqueeze(#_a, last)
+    #_stacked = Concat <axis = -1> (#_first, #_second) #_swapped = Reshape(#_stacked, heads)
+    #_by_cos = Mul(#_major, cos) #_by_sin = Mul(#_swapped, sin) #_rotated = Add(#_by_cos, #_by_sin)
+"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tables", "taken"),
+    [
+        (PRODUCTS, HALF_TABLES, True),
+        (PRODUCTS.replace("Sub(#_ac, #_bs)", "Sub(#_bs, #_ac)"), HALF_TABLES, False),
+        (PRODUCTS.replace("Mul(#_a, sin)", "Mul(#_b, sin)"), HALF_TABLES, False),
+        (NEIGHBOURS, NEIGHBOUR_TABLES, True),
+        (NEIGHBOURS, [], False),
+        (
+            NEIGHBOURS.replace(", last) #_second", ", third) #_second")
+            .replace("_a, last", "_a, third")
+            .replace("axis = -1", "axis = 2"),
+            NEIGHBOUR_TABLES,
+            False,
+        ),
+        (None, NEIGHBOUR_TABLES, False),
+    ],
+    ids=["products", "reversed", "wrong term", "neighbours", "their tables", "their axis", "mixed"],
+)
+def test_other_formulas(nodes, tables, taken):
+    constants = {"pair": [2], "rows": [0, 0, 16], "heads": [0, 0, -1, 16]}
+    model = layer(*tables, *(rotation_of_both(nodes) if nodes else []), constants=constants)
+    assert census(check_rewrite(model, layer_inputs()))["rope"] == taken
 
 
 def test_the_oldest_opset():
@@ -91,11 +145,11 @@ ROTATION_MISSES = {
             ("q_major, zero, half", "q_major, zero, quarter"),
             ("q_major, half, end", "q_major, quarter, end"),
         ],
-        "not the lower and the upper half",
+        "not the two halves",
     ),
     "the other half negated": (
         [("Neg(q_upper)", "Neg(q_lower)"), ("(q_negated, q_lower)", "(q_negated, q_upper)")],
-        "not the lower and the upper half",
+        "not the two halves",
     ),
     "another axis": (
         [
@@ -116,7 +170,7 @@ ROTATION_MISSES = {
                 "r = Relu(angles) doubled = Concat <axis = -1> (angles, r)",
             )
         ],
-        "two halves",
+        "the same cosine and sine",
     ),
 }
 

@@ -19,7 +19,8 @@ from ropekit.onnx._graph import (
     producer,
 )
 from ropekit.onnx._norms import Norm
-from ropekit.onnx._rotations import Rotation, find_rotations, identity
+from ropekit.onnx._rotations import Rotation, find_rotations
+from ropekit.onnx._tables import identity
 
 
 @dataclass(frozen=True)
@@ -215,6 +216,8 @@ def _with_cache(
 def _per_token(table: ir.Value, rotation: Rotation, editor: Editor) -> ir.Value:
     """A table that broadcasts against the heads, as [batch, tokens, width]."""
     rank = len(editor.facts.dims(table))
+    if rotation.decomposed and rotation.interleaved:  # ONNX Runtime merges the layers' copies
+        table = editor.add(rotation.anchor, "Slice", table, [0], [rotation.rotary_dim], [-1], [2])
     heads = 1 if rotation.layout == "BNSD" else 2
     if not rotation.decomposed or (rank, heads) == (3, 1):
         return table
@@ -259,5 +262,6 @@ def _emit(
     for path in paths:
         if path.norm is not None:
             del norms[path.norm.result]
-    editor.replace({path.result: value for path, value in zip(paths, new, strict=True)}, nodes)
     editor.fused(what, rotation.anchor, "ropekit.rope")
+    editor.replace({path.result: value for path, value in zip(paths, new, strict=True)}, nodes)
+    return None

@@ -88,9 +88,9 @@ def fuse_norm(norm: Norm, editor: Editor) -> None:
         )
     except NearMiss as reason:
         return editor.leave(what, norm.anchor, reason)
-    editor.replace(dict(zip(old, new, strict=True)), norm.nodes)
     extra = " with the residual Add" if add else " with its Reshapes" if norm.width else ""
-    return editor.fused(what + extra, norm.anchor, "ropekit.rms_norm")
+    editor.fused(what + extra, norm.anchor, "ropekit.rms_norm")
+    return editor.replace(dict(zip(old, new, strict=True)), norm.nodes)
 
 
 def _decomposed(mean: ir.Node, facts: Facts) -> Norm | None:

@@ -1,14 +1,12 @@
-"""Finds rotations: transformers' rotate_half formula, and the RotaryEmbedding operators."""
+"""Finds rotations: the formulas that transformers writes out, and the RotaryEmbedding operators."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from ropekit.onnx import _named
 from ropekit.onnx._editor import Editor
-from ropekit.onnx._facts import Facts, attribute, constant
+from ropekit.onnx._facts import Facts, attribute
 from ropekit.onnx._graph import (
     FLOATS,
     NearMiss,
@@ -22,8 +20,8 @@ from ropekit.onnx._graph import (
     producer,
     require,
     require_private,
-    scalar,
 )
+from ropekit.onnx._tables import pairs_agree, table_layout
 
 
 @dataclass(frozen=True)
@@ -48,20 +46,18 @@ class Rotation:
 
 @dataclass(frozen=True)
 class _Span:
-    """Channels [start, stop) of `source`."""
-
     node: ir.Node
     source: ir.Value
-    start: int
-    stop: int
+    channels: range
 
 
 def find_rotations(editor: Editor) -> list[Rotation]:
     rotations = []
     for node in editor.nodes():
         try:
-            if is_op(node, "Concat") and (found := _decomposed(node, editor.facts)):
-                rotations.append(found)
+            if is_op(node, "Concat") and len(node.inputs) == 2:
+                found = _by_swapping(node, editor.facts) or _by_products(node, editor.facts)
+                rotations += filter(None, [found])
             elif node.op_type == "RotaryEmbedding" and node.domain in ("", "com.microsoft"):
                 rotations.append(_single(node, editor.facts))
         except NearMiss as reason:
@@ -70,62 +66,107 @@ def find_rotations(editor: Editor) -> list[Rotation]:
     return rotations
 
 
-def identity(value: ir.Value | None, facts: Facts) -> Hashable:
-    """Equal for values that must be equal. Exporters repeat Cos and Sin for every use."""
-    node = producer(value, "Cos", "Sin", "Cast", "Unsqueeze")
-    if node is None:
-        return value
-    axes = facts.argument(node, 1, "axes") if node.op_type == "Unsqueeze" else []
-    if axes is None:
-        return value
-    return node.op_type, tuple(axes), attribute(node, "to"), identity(node.inputs[0], facts)
-
-
-def _decomposed(swap: ir.Node, facts: Facts) -> Rotation | None:
-    """x * cos + Concat(-x[half:], x[:half]) * sin"""
-    negate = producer(swap.inputs[0], "Neg")
-    by_sin = any_reader(swap.outputs[0], "Mul")
+def _by_swapping(swap: ir.Node, facts: Facts) -> Rotation | None:
+    """x * cos + swapped * sin, where each pair (a, b) of x is (-b, a) in `swapped`."""
+    nodes, swapped = [swap], swap.outputs[0]
+    parts = [operand(swap), operand(swap, 1)]
+    stacked = [node for part in parts if (node := producer(part, "Unsqueeze"))]
+    flatten = any_reader(swapped, "Reshape")
+    interleaved = len(stacked) == 2 and flatten is not None
+    if interleaved and flatten is not None:
+        nodes += [*stacked, flatten]
+        parts, swapped = [operand(node) for node in stacked], flatten.outputs[0]
+    negate = producer(parts[0], "Neg")
+    by_sin = any_reader(swapped, "Mul")
     add = by_sin and any_reader(by_sin.outputs[0], "Add")
-    if len(swap.inputs) != 2 or negate is None or by_sin is None or add is None:
+    if negate is None or by_sin is None or add is None:
         return None
-    upper, lower = _span(operand(negate), facts), _span(operand(swap, 1), facts)
-    if upper is None or lower is None or upper.source is not lower.source:
-        raise NearMiss("its halves are not fixed slices of one tensor's last axis")
-    x = lower.source
+    x, slices = _halves(parts[1], operand(negate), interleaved, facts)
     dims = facts.dims(x)
+    joined = (*dims[:-1], dims[-1] // 2, 2) if interleaved else dims
     require(
-        (lower.start, 2 * lower.stop, 2 * upper.start, upper.stop) == (0, *[dims[-1]] * 3),
-        "its slices are not the lower and the upper half",
+        is_last_axis(attribute(swap, "axis"), facts, swap.outputs[0])
+        and (facts.dims(swap.outputs[0]), facts.dims(swapped)) == (joined, dims),
+        "it joins them along another axis",
     )
-    require(is_last_axis(attribute(swap, "axis"), facts, x), "it joins them along another axis")
     by_cos = producer(other_operand(add, by_sin.outputs[0]), "Mul")
     if by_cos is None or x not in by_cos.inputs:
         raise NearMiss("the tensor that it swaps is not the one that it multiplies by the cosine")
-    nodes = [lower.node, upper.node, negate, swap, by_sin, by_cos, add]
-    require_private(nodes, add.outputs[0])
-    require(len(dims) == 4, f"its input has rank {len(dims)}, not 4")
-    dtype = facts[x].dtype
-    require(dtype in FLOATS, f"its type is {dtype or 'unknown'}, not fp32, fp16 or bf16")
-    cos, sin = other_operand(by_cos, x), other_operand(by_sin, swap.outputs[0])
-    layout = _table_layout(cos, x, facts)
-    require(_table_layout(sin, x, facts) == layout, "its cosine and sine have different shapes")
+    tables = other_operand(by_cos, x), other_operand(by_sin, swapped)
+    nodes += [*slices, negate, by_sin, by_cos, add]
+    rotation = _checked(swap, nodes, x, tables, dims[-1], facts)
     require(
-        _repeats_half(cos, facts) and _repeats_half(sin, facts),
-        "nothing shows that the two halves of its cosine and sine are equal",
+        all(pairs_agree(table, interleaved, facts) for table in tables),
+        "nothing shows that both channels of a pair get the same cosine and sine",
     )
+    return replace(rotation, interleaved=interleaved)
+
+
+def _by_products(join: ir.Node, facts: Facts) -> Rotation | None:
+    """Concat(a * cos - b * sin, b * cos + a * sin)"""
+    first, second = producer(join.inputs[0], "Sub"), producer(join.inputs[1], "Add")
+    if first is None or second is None:
+        return None
+    products = [n for term in (*first.inputs, *second.inputs) if (n := producer(term, "Mul"))]
+    if len(products) != 4:
+        return None
+    (a, cos), (b, sin) = (
+        (operand(n), operand(n, 1)) if _span(operand(n), facts) else (operand(n, 1), operand(n))
+        for n in products[:2]
+    )
+    if {frozenset(n.inputs) for n in products[2:]} != {frozenset((b, cos)), frozenset((a, sin))}:
+        return None
+    x, slices = _halves(a, b, False, facts)
+    require(is_last_axis(attribute(join, "axis"), facts, x), "it joins them along another axis")
+    nodes = [*slices, *products, first, second, join]
+    return _checked(join, nodes, x, (cos, sin), facts.dims(x)[-1] // 2, facts)
+
+
+def _halves(
+    a: ir.Value, b: ir.Value, interleaved: bool, facts: Facts
+) -> tuple[ir.Value, list[ir.Node]]:
+    """The tensor whose pairs are (a, b), and the nodes that cut it."""
+    lower, upper = _span(a, facts), _span(b, facts)
+    if upper is None or lower is None or upper.source is not lower.source:
+        raise NearMiss("its halves are not fixed slices of one tensor's last axis")
+    whole = range(facts.dims(lower.source)[-1])
+    half = len(whole) // 2
+    wanted = (whole[::2], whole[1::2]) if interleaved else (whole[:half], whole[half:])
+    require(
+        half and len(whole) % 2 == 0 and (lower.channels, upper.channels) == wanted,
+        "its slices are not the two halves",
+    )
+    return lower.source, [lower.node, upper.node]
+
+
+def _checked(
+    anchor: ir.Node,
+    nodes: list[ir.Node],
+    x: ir.Value,
+    tables: tuple[ir.Value, ir.Value],
+    table_width: int,
+    facts: Facts,
+) -> Rotation:
+    """The last of `nodes` gives the result."""
+    result, dims, dtype = nodes[-1].outputs[0], facts.dims(x), facts[x].dtype
+    require_private(nodes, result)
+    require(len(dims) == 4, f"its input has rank {len(dims)}, not 4")
+    require(dtype in FLOATS, f"its type is {dtype or 'unknown'}, not fp32, fp16 or bf16")
+    layout, other = (table_layout(table, x, table_width, facts) for table in tables)
+    require(layout == other, "its cosine and sine have different shapes")
 
     # Partial rotation: Concat(rotated x[:R], x[R:]).
-    result = add.outputs[0]
     head, join = _span(x, facts), only_reader(result, "Concat")
     if join and len(join.inputs) == 2 and is_last_axis(attribute(join, "axis"), facts, result):
-        whole = head.source if head and head.start == 0 and is_private(x, nodes) else x
+        leading = head and head.channels == range(dims[3]) and is_private(x, nodes)
+        whole = head.source if head and leading else x
         tail = _span(operand(join, 1), facts)
-        if tail and (tail.source, tail.start, tail.stop) == (whole, dims[3], facts.dims(whole)[3]):
-            nodes += [tail.node, join, *([head.node] if head and whole is not x else [])]
+        if tail and (tail.source, tail.channels) == (whole, range(dims[3], facts.dims(whole)[3])):
+            nodes = [*nodes, tail.node, join, *([head.node] if head and leading else [])]
             x, result = whole, join.outputs[0]
     sizes = facts.dims(x)[3], dims[3]
     stepwise = dtype != ir.DataType.FLOAT
-    return Rotation(swap, tuple(nodes), x, result, layout, *sizes, cos, sin, stepwise=stepwise)
+    return Rotation(anchor, tuple(nodes), x, result, layout, *sizes, *tables, stepwise=stepwise)
 
 
 def _single(node: ir.Node, facts: Facts) -> Rotation:
@@ -172,60 +213,10 @@ def _span(value: ir.Value, facts: Facts) -> _Span | None:
         along = is_last_axis(attribute(node, "axis", 0), facts, source)
         if not along or not all(isinstance(size, int) for size in sizes):
             return None
-        return _Span(node, source, sum(sizes[:index]), sum(sizes[: index + 1]))
-    match [facts.integers(bound) for bound in node.inputs[1:]]:
-        case [[start], [stop], [axis]] | [[start], [stop], [axis], [1]]:
+        return _Span(node, source, range(sum(sizes[:index]), sum(sizes[: index + 1])))
+    bounds = [facts.integers(bound) for bound in node.inputs[1:]]
+    match bounds + [[1]] * (4 - len(bounds)):
+        case [[start], [stop], [axis], [step]] if len(bounds) >= 3 and step > 0:
             if is_last_axis(axis, facts, source):
-                return _Span(node, source, *slice(start, stop).indices(dims[-1])[:2])
+                return _Span(node, source, range(dims[-1])[start:stop:step])
     return None
-
-
-def _table_layout(table: ir.Value, x: ir.Value, facts: Facts) -> str:
-    """Which of x's middle axes the table runs along: that one is the tokens."""
-    dims, target = facts.dims(table), facts.dims(x)
-    require(
-        2 <= len(dims) <= 4 and dims[-1] == target[3], "its tables are not as wide as its input"
-    )
-    dims = (1,) * (4 - len(dims)) + dims
-    require(1 in dims[1:3], "its tables may differ from head to head")
-    require(
-        all(mine == 1 or theirs != 1 for mine, theirs in zip(dims, target, strict=True)),
-        "its input is broadcast to the tables",
-    )
-    return "BNSD" if dims[1] == 1 else "BSND"
-
-
-def _repeats_half(value: ir.Value | None, facts: Facts, axis: int = -1) -> bool:
-    """Whether the second half along `axis`, counted from the end, must equal the first."""
-    if (tensor := constant(value)) is not None:
-        array = tensor.numpy()
-        lower, upper = np.array_split(array, 2, axis)
-        return np.array_equal(lower, upper)
-    node = None if value is None else value.producer()
-    rank = len(facts.dims(value))
-    if node is None or node.domain or not node.inputs or rank < -axis:
-        return False
-    first = node.inputs[0]
-    kept = axis == -1 and facts.dims(first)[-1:] == facts.dims(value)[-1:]
-    match node.op_type:
-        case "Concat" if attribute(node, "axis") in (axis, rank + axis):
-            return len(node.inputs) == 2 and identity(first, facts) == identity(
-                node.inputs[1], facts
-            )
-        case "Cos" | "Sin" | "Cast":
-            return _repeats_half(first, facts, axis)
-        case "Mul" if scalar(node.inputs[0]) is not None:
-            return _repeats_half(node.inputs[1], facts, axis)
-        case "Mul" if scalar(node.inputs[1]) is not None:
-            return _repeats_half(first, facts, axis)
-        case "Transpose" if "perm" in node.attributes:
-            return _repeats_half(first, facts, attribute(node, "perm")[axis] - rank)
-        case "Unsqueeze" | "Squeeze" | "Reshape" | "Expand" if kept:
-            return _repeats_half(first, facts)
-        case "Gather" if kept:
-            along = is_last_axis(attribute(node, "axis", 0), facts, operand(node))
-            return not along and _repeats_half(first, facts)
-        case "Slice" if kept:
-            axes = facts.argument(node, 3, "axes") or [-1]
-            return not {-1, rank - 1} & set(axes) and _repeats_half(first, facts)
-    return False

@@ -1,0 +1,75 @@
+"""Proves things about the cos and sin that a decomposed rotation multiplies by."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from ropekit.onnx._facts import Facts, attribute, constant
+from ropekit.onnx._graph import is_last_axis, operand, producer, require, scalar
+
+
+def identity(value: ir.Value | None, facts: Facts) -> Hashable:
+    """Equal for values that must be equal. Exporters repeat Cos and Sin for every use."""
+    node = producer(value, "Cos", "Sin", "Cast", "Unsqueeze")
+    if node is None:
+        return value
+    axes = facts.argument(node, 1, "axes") if node.op_type == "Unsqueeze" else []
+    if axes is None:
+        return value
+    return node.op_type, tuple(axes), attribute(node, "to"), identity(node.inputs[0], facts)
+
+
+def table_layout(table: ir.Value, x: ir.Value, width: int, facts: Facts) -> str:
+    """Which of x's middle axes the table runs along: that one is the tokens."""
+    dims = facts.dims(table)
+    require(2 <= len(dims) <= 4 and dims[-1] == width, f"its tables are not {width} wide")
+    dims = (1,) * (4 - len(dims)) + dims
+    require(1 in dims[1:3], "its tables may differ from head to head")
+    require(
+        all(mine == 1 or theirs != 1 for mine, theirs in zip(dims, facts.dims(x), strict=True)),
+        "its input is broadcast to the tables",
+    )
+    return "BNSD" if dims[1] == 1 else "BSND"
+
+
+def pairs_agree(value: ir.Value | None, interleaved: bool, facts: Facts, axis: int = -1) -> bool:
+    """Whether both channels of each pair must be equal. `axis` counts from the end."""
+    if (tensor := constant(value)) is not None:
+        array = np.moveaxis(tensor.numpy(), axis, 0)
+        a, b = (array[::2], array[1::2]) if interleaved else np.array_split(array, 2)
+        return np.array_equal(a, b)
+    node = None if value is None else value.producer()
+    dims = facts.dims(value)
+    if node is None or node.domain or not node.inputs or len(dims) < -axis:
+        return False
+    source = node.inputs[0]
+    kept = axis == -1 and facts.dims(source)[-1:] == dims[-1:]
+    match node.op_type:
+        case "Concat" if not interleaved and attribute(node, "axis") in (axis, len(dims) + axis):
+            halves = [identity(half, facts) for half in node.inputs]
+            return halves == [halves[0]] * 2
+        case "Reshape" if interleaved and axis == -1 and facts.dims(source)[-1:] == (2,):
+            twice = producer(source, "Expand", "Tile")  # repeat_interleave
+            return twice is not None and facts.dims(twice.inputs[0])[-1:] == (1,)
+        case "Mul" if scalar(source) is not None:
+            source = node.inputs[1]
+        case "Mul" if scalar(node.inputs[1]) is not None:
+            pass
+        case "Transpose" if "perm" in node.attributes:
+            axis = attribute(node, "perm")[axis] - len(dims)
+        case "Gather" if kept and not is_last_axis(
+            attribute(node, "axis", 0), facts, operand(node)
+        ):
+            pass
+        case "Slice" if kept and not {-1, len(dims) - 1} & {
+            *(facts.argument(node, 3, "axes") or [-1])
+        }:
+            pass
+        case "Unsqueeze" | "Squeeze" | "Reshape" | "Expand" if kept:
+            pass
+        case "Cos" | "Sin" | "Cast":
+            pass
+        case _:
+            return False
+    return pairs_agree(source, interleaved, facts, axis)

@@ -55,6 +55,7 @@ SPECIAL = {
     "glm4v_text": _HALF_ROTATED,
     "glm_image_text": _HALF_ROTATED,
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope"},
+    "hunyuan_vl_text": {"head_dim": 64, "rope_parameters": _SECTIONS},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
 

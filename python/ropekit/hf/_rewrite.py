@@ -75,6 +75,25 @@ def _changes_state(node: ast.AST) -> bool:
     return False
 
 
+def _steps(block: list[ast.stmt], index: int) -> Iterator[tuple[list[ast.stmt], ast.stmt, bool]]:
+    """A statement or, for an `if`, those inside: each one's block, and whether it changes state."""
+    node = block[index]
+    if isinstance(node, ast.If) and not any(map(_changes_state, ast.walk(node.test))):
+        for branch in node.body, node.orelse:
+            for inner in range(len(branch)):
+                yield from _steps(branch, inner)
+    else:
+        yield block, node, any(map(_changes_state, ast.walk(node)))
+
+
+def _force_all(names: set[str], place: ast.stmt) -> list[ast.stmt]:
+    template = "try: {0} = {1}force({0})\nexcept NameError: pass\n"
+    tree = ast.parse("".join(template.format(name, _PREFIX) for name in sorted(names)))
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return tree.body
+
+
 def _make_site(function: Callable[..., Any], call: ast.Call) -> tuple[Site, list[ast.expr]]:
     """The site, and the expressions for its q, k, cos and sin."""
     signature, tables = _signature(function), table_parameters(function)
@@ -111,7 +130,6 @@ class Rewrite:
         self.refused: dict[str, str] = {}  # why each rotation function was left
         self.deferred: list[str] = []  # norms that the rotation takes in
         self.added: list[str] = []  # norms that take in a residual add
-        self._lazy_names: set[str] = set()
 
         tree = _source.definition(self.original)
         self._self = self.original.__code__.co_varnames[0]
@@ -168,33 +186,28 @@ class Rewrite:
             if isinstance(operand, ast.Name)
         }
         end = found[-1][0] + 1 if found else 0
+        steps = [(index, *step) for index in range(end) for step in _steps(body, index)]
         assignments: list[tuple[int, Any]] = [
             (index, node)
-            for index, statement in enumerate(body[:end])
-            for node in ast.walk(statement)
-            if isinstance(node, ast.Assign) and node.lineno < last_use.get(_target(node) or "", 0)
+            for index, _, node, barrier in steps
+            if not barrier and node.lineno < last_use.get(_target(node) or "", 0)
         ]
         useful = [(index, node) for index, node in assignments if self._holds_back(node.value)]
         if not useful:
             return
-        start = useful[0][0]
-        window = [node for statement in body[start:end] for node in ast.walk(statement)]
-        if any(map(_changes_state, window)):
-            return
 
-        self._lazy_names = {node.targets[0].id for _, node in useful}
+        start, names = useful[0][0], {node.targets[0].id for _, node in useful}
         unforced = {operand for _, call in found for operand in call.args[1:3]}
         for index, node in assignments:
-            if index >= start and _target(node) in self._lazy_names:
+            if index >= start and _target(node) in names:
                 node.value = self._lazy(node.value, unforced)
-        forcer = _Forcer(self._lazy_names, unforced)
-        body[start:end] = [forcer.visit(statement) for statement in body[start:end]]
-        for name in sorted(self._lazy_names):  # a branch may have skipped the rotation, or the name
-            text = f"try: {name} = {_PREFIX}force({name})\nexcept UnboundLocalError: pass"
-            statement = ast.parse(text).body[0]
-            for node in ast.walk(statement):
-                ast.copy_location(node, body[end - 1])
-            body.insert(end, statement)
+        for statement in body[start:end]:
+            _Forcer(names, unforced).visit(statement)
+        body[end:end] = _force_all(names, body[end - 1])  # a branch may skip the rotation
+        for index, block, node, barrier in steps:
+            if barrier and index >= start:
+                position = block.index(node)
+                block[position:position] = _force_all(names, node)
 
     def _holds_back(self, node: ast.expr) -> bool:
         match node:

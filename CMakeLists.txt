@@ -58,6 +58,12 @@ if(RK_SANITIZE)
   target_compile_options(rk_options INTERFACE
     -fsanitize=${RK_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   target_link_options(rk_options INTERFACE -fsanitize=${RK_SANITIZE})
+  # The kernels, which are the object libraries, would take many times longer to compile if every use
+  # of a vector variable were checked. Their loads and stores still are.
+  set(is_kernel "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,OBJECT_LIBRARY>")
+  target_compile_options(rk_options INTERFACE
+    "$<${is_kernel}:-fno-sanitize-address-use-after-scope>"
+    "$<${is_kernel}:-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow>")
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/ops/*.cc)

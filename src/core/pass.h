@@ -130,7 +130,7 @@ struct Positions {
   bool skip_negative = false;  // a token at a negative position is not written at all
   uint32_t axis_map[kMaxMappedPairs / 16] = {};  // two bits for each pair
 
-  RK_HOST_DEVICE int axis_of(int pair) const {
+  RK_HOST_DEVICE int axis_of(uint32_t pair) const {
     return static_cast<int>(axis_map[pair / 16] >> (pair % 16 * 2)) & 3;
   }
   void set_axis(int pair, int axis) {

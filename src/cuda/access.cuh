@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/item.cuh"
+#include "cuda/pinned.cuh"
 
 namespace rk::cuda {
 
@@ -38,24 +39,13 @@ RK_DEVICE void set_element(Words<kWords>& zeroed, int index, Bits<kBytes> bits) 
 
 RK_DEVICE unsigned low_bits(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
-// Keeps the compiler from moving an address's arithmetic down to its use, which may be after the
-// wait or inside a branch.
-template <typename Element>
-RK_DEVICE Element* pinned(Element* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-#endif
-  return address;
-}
-
 // Elements past `count` are zero.
 template <typename T, bool kAligned>
 RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
   Chunk chunk = {};
-  if (count == 0) return chunk;
+  if (count <= 0) return chunk;
   const auto* first = reinterpret_cast<const Bits<sizeof(T)>*>(bytes);
-  const bool whole = count == kChunk<T>;
+  const bool whole = count >= kChunk<T>;
   if constexpr (kAligned) {
     load_piece<0, 16>(chunk, bytes);
   } else if (stride == 1 && low_bits(bytes) % 8 == 0 && (whole || count == kChunk<T> / 2)) {
@@ -95,7 +85,7 @@ RK_DEVICE void store_in_pieces(Bits<kBytes>* first, int64_t stride, int count,
   constexpr int kCount = kWords * 4 / kBytes;
   if constexpr (kWords == 4) {
     auto* bytes = reinterpret_cast<char*>(first);
-    const bool whole = stride == 1 && count == kCount;
+    const bool whole = stride == 1 && count >= kCount;
     if (low_bits(bytes) % 8 == 0 && (whole || (stride == 1 && count == kCount / 2))) {
       store_piece<0, 8>(words, bytes);
       if (whole) store_piece<2, 8>(words, bytes + 8);
@@ -127,9 +117,9 @@ template <int kBytes, bool kAligned, int kWords>
 RK_DEVICE void store_at(char* bytes, int64_t stride, int count, const Words<kWords>& words) {
   constexpr int kCount = kWords * 4 / kBytes;
   constexpr int kPiece = kWords < 4 ? kWords * 4 : 16;
-  if (count == 0) return;
+  if (count <= 0) return;
   auto* first = reinterpret_cast<Bits<kBytes>*>(bytes);
-  const bool whole = stride == 1 && count == kCount;
+  const bool whole = stride == 1 && count >= kCount;
   if (kAligned || (whole && low_bits(bytes) % kPiece == 0)) {
     store_piece<0, kPiece>(words, bytes);
     if constexpr (kWords == 8) store_piece<4, 16>(words, bytes + 16);

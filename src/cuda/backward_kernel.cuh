@@ -16,8 +16,8 @@ struct Slope {
   float r;
   float k;
 
-  RK_DEVICE Slope(float squares, float products, const Norm& norm, const Layout& layout)
-      : r(Rms(squares, norm, layout).inverse), k(mean_of(((products + 0.0F) * r) * r, layout)) {}
+  RK_DEVICE Slope(float squares, float products, const Settings& settings)
+      : r(Rms(squares, settings).inverse), k(mean_of(((products + 0.0F) * r) * r, settings)) {}
 
   // Returns dx before its rounding, and adds to `dw`.
   template <int N>
@@ -31,8 +31,8 @@ struct Slope {
 // Goes from a token's position to its rotation without a pause. `first_item` holds for one thread
 // of each task.
 template <typename T, bool kAligned, Tables kTables>
-RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Task& task, const Item& item,
-                                      bool first_item) {
+RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Settings& settings, const Task& task,
+                                      const Item& item, bool first_item) {
   if constexpr (kTables == Tables::kNone) {
     return {};
   } else {
@@ -41,10 +41,10 @@ RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Task& task, const 
     TokenRead token_read(plan, task);
     token_read.read(plan);
     TableRead<T, kAligned, kTables> table(plan.pass.rotation, task, item, format);
-    const Token token =
-        token_read.locate(plan, task, first_item && task.head == 0 && task.heads > 0);
-    table.read(plan, task, token, item);
-    return {plan.pass.rotation, token, item, table};
+    const Place place =
+        token_read.place(plan, task, first_item && task.head == 0 && task.heads > 0);
+    table.read(plan, place, item);
+    return {plan.pass.rotation, settings, place, item, table};
   }
 }
 
@@ -52,6 +52,7 @@ RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Task& task, const 
 template <typename T, bool kAligned, Tables kTables, typename Sums>
 __global__ void __launch_bounds__(kMaxRowThreads)
     backward_kernel(const __grid_constant__ BackwardPlan backward) {
+  release_next_kernel();
   constexpr bool kDirect = kTables == Tables::kPlain;
   constexpr bool kRotates = kTables != Tables::kNone;
   constexpr bool kWide = std::is_same_v<Sums, SegmentSums<2>>;
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const GradientLayout& gradient = backward.gradients[which];
   const View& upstream = gradient.upstream;
   const Norm& norm = stream.norm;
+  const Settings settings = pinned(layout.settings);
 
   const uint32_t block = blockIdx.x - layout.first_block;
   const auto [row, index] = layout.row_threads.divide(threadIdx.x);
@@ -76,12 +78,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
         kWide ? segment_spans<T>(index, stream.width) : plain_spans<T>(layout, index, stream.width);
   }
   const Spans& spans = kDirect ? item.in : item.out;
-  Sums sums(layout, row, seated && index == 0);
+  Sums sums(layout, row, index, spans);
 
   wait_for_previous_kernel();
   const int64_t weight_row = layout.groups.divide(slot).remainder * norm.weight.head;
   const Format format = {norm.weight.dtype, kDirect || layout.vector_weight};
-  const Two<Values<T>> w = WeightsRead<T>(norm, weight_row, spans, format).values(norm, format);
+  const Two<Values<T>> w =
+      WeightsRead<T>(norm.weight, weight_row, spans, format).read_values(settings);
   const bool has_sum = !kRotates && backward.upstream_sum;
   Two<Values<T>> dw = {};
 
@@ -101,30 +104,36 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     Two<Chunk> g_next = g_in.load(any);
     Two<Chunk> sum = {};
     if (has_sum) sum = cursor(backward.upstream_sum, task, spans).load(any);
+#pragma unroll 1
+    for (int i = 2; i < task.heads; ++i) {
+      x_in.prefetch(i * stream.in.head);
+      g_in.prefetch(i * upstream.head);
+    }
     if (const Task later = task_at(first + gradient.slots + slot); later.heads > 0) {
       cursor(stream.in, later, spans).prefetch();
       cursor(upstream, later, spans).prefetch();
       if (has_sum) cursor(backward.upstream_sum, later, spans).prefetch();
     }
-    const Rotor<T, kTables> rotor = rotor_for<T, kAligned, kTables>(plan, task, item, index == 0);
+    const Rotor<T, kTables> rotor =
+        rotor_for<T, kAligned, kTables>(plan, settings, task, item, index == 0);
     Cursor<T, kAligned> out = cursor(stream.out, task, spans);
 
 #pragma unroll 1
     for (int i = 0; i < (kRotates ? layout.run : 1); ++i) {
       const bool live = i < task.heads;
       const Two<Values<T>> x = unpack_both<T>(x_next);
-      const Two<Values<T>> g = unpack_both<T>(rotor(pass.rotation, g_next));
+      const Two<Values<T>> g = unpack_both<T>(rotor(settings, g_next));
       if (kRotates && i + 1 < task.heads) {
         x_in.advance(stream.in.head);
         g_in.advance(upstream.head);
         x_next = x_in.load();
         g_next = g_in.load();
       }
-      sums.template put<kAligned>(0, spans, x * x, live);
-      sums.template put<kAligned>(1, spans, (g * w) * x, live);
+      sums.template put<kAligned>(0, x * x, live);
+      sums.template put<kAligned>(1, (g * w) * x, live);
       sums.finish();
       if (!live) continue;
-      Two<Values<T>> dx = Slope(sums.total(0), sums.total(1), norm, layout).apply(x, g, w, dw);
+      Two<Values<T>> dx = Slope(sums.total(0), sums.total(1), settings).apply(x, g, w, dw);
       if (has_sum) dx = dx + unpack_both<T>(sum);
       out.store(pack_both<T>(dx));
       out.advance(stream.out.head);
@@ -137,12 +146,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     if (seated) store_as<float, T, kAligned>(partials, int64_t{slot} * stream.width, spans, dw);
     return;
   }
-  const StagedSums<1> stage(layout, row, false);
-  stage.put<kAligned>(0, spans, dw, row < layout.rows);
+  const StagedSums<1> stage(layout, row, index, spans);
+  stage.put<kAligned>(0, dw, row < layout.rows);
   __syncthreads();
   for (int column = threadIdx.x; column < stream.width; column += blockDim.x) {
     float total = 0;
-    for (int i = 0; i < layout.rows; ++i) total += stage.at(i, column);
+    for (int i = 0; i < layout.rows; ++i)
+      total += shared_floats()[(i * layout.pitch) + staged_at(column)];
     gradient.partials[(int64_t{block} * stream.width) + column] = total;
   }
 }

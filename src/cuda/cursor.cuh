@@ -19,10 +19,11 @@ class Cursor {
 
   RK_DEVICE void advance(int64_t elements, int size = sizeof(T)) { first_ += elements * size; }
 
-  // Zeros unless `live`.
-  RK_DEVICE Two<Chunk> load(bool live = true) const {
-    return {load_at<T, kAligned>(first_, stride_, live ? counts_[0] : 0),
-            load_at<T, kAligned>(first_ + gap_, stride_, live ? counts_[1] : 0)};
+  // The item `elements` further on, or zeros unless `live`.
+  RK_DEVICE Two<Chunk> load(bool live = true, int64_t elements = 0) const {
+    const char* at = first_ + (elements * int{sizeof(T)});
+    return {load_at<T, kAligned>(at, stride_, live ? counts_[0] : 0),
+            load_at<T, kAligned>(at + gap_, stride_, live ? counts_[1] : 0)};
   }
 
   // Stores what two chunks of T became: as many elements, of any size.

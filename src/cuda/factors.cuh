@@ -35,13 +35,13 @@ class Factors {
     }
   }
 
-  // `row_of(column)` gives the offset of the row that holds the column.
-  template <typename RowOf>
-  RK_DEVICE void gather(const View& view, const Spans& halves, const RowOf& row_of) {
-    if (view.dtype == DType::kFloat32) {
-      gather<4>(view, halves, row_of);
+  // Element i of half h is at address_of(h, i), which must exist even past the half's end.
+  template <typename AddressOf>
+  RK_DEVICE void gather(DType dtype, const AddressOf& address_of) {
+    if (dtype == DType::kFloat32) {
+      gather<4>(address_of);
     } else {
-      gather<2>(view, halves, row_of);
+      gather<2>(address_of);
     }
   }
 
@@ -60,37 +60,34 @@ class Factors {
     if (present[1]) load_piece<kPiece / 4, kPiece>(words_, at[1]);
   }
 
-  template <int kBytes, typename RowOf>
-  RK_DEVICE void gather(const View& view, const Spans& halves, const RowOf& row_of) {
-    const auto* data = static_cast<const Bits<kBytes>*>(view.data);
+  template <int kBytes, typename AddressOf>
+  RK_DEVICE void gather(const AddressOf& address_of) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Span half = halves[i / kHalf];
-      const uint32_t column = half.first + (i % kHalf);
-      if (i % kHalf < half.count) {
-        set_element<kBytes>(words_, i, data[row_of(column) + (column * view.channel)]);
-      }
+      const char* address = address_of(i / kHalf, i % kHalf);
+      set_element<kBytes>(words_, i, *reinterpret_cast<const Bits<kBytes>*>(address));
     }
   }
 
   Words<N> words_ = {};
 };
 
-// A span of a weight, or of another tensor along the channels.
+// A chunk of a weight, or of another tensor along the channels, that starts at `at`.
 template <typename T>
-RK_DEVICE Factors<kChunk<T>> read_factors(const View& view, int64_t row, Span span, Format format) {
+RK_DEVICE Factors<kChunk<T>> read_factors(const char* at, int64_t stride, int count,
+                                          Format format) {
   constexpr int kHalf = kChunk<T> / 2;
-  const char* at = static_cast<const char*>(view.data) + ((row + span.first) * format.size());
   Factors<kChunk<T>> factors;
+  if (count <= 0) return factors;
   if (format.chunks) {
-    if (span.count > 0) factors.read_chunk(at, format.dtype);
+    factors.read_chunk(at, format.dtype);
   } else if (format.halves) {
-    factors.read_halves({at, at + (kHalf * format.size())}, {span.count > 0, span.count > kHalf},
-                        format.dtype);
+    factors.read_halves({at, at + (kHalf * format.size())}, {true, count > kHalf}, format.dtype);
   } else {
-    const Spans halves = {Span{span.first, span.count},
-                          Span{span.first + kHalf, span.count - kHalf}};
-    factors.gather(view, halves, [=](int) { return row; });
+    factors.gather(format.dtype, [&](int half, int i) {
+      const int index = (half * kHalf) + i;
+      return at + (static_cast<uint32_t>(index < count ? index : 0) * (stride * format.size()));
+    });
   }
   return factors;
 }

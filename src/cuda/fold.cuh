@@ -34,14 +34,8 @@ RK_DEVICE float fold(const Floats<N>& partials) {
   return sum + other(sum, 2 * kSixteen);
 }
 
-struct alignas(16) Quad {
-  Floats<4> values;
-};
-
-RK_DEVICE Partials joined(const Quad& a, const Quad& b) {
-  const Floats<4> low = a.values;
-  const Floats<4> high = b.values;
-  return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+RK_DEVICE Partials joined(const float4 low, const float4 high) {
+  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
 // The sum of `count` floats in shared memory, which are padded with zeros to a multiple of 8.
@@ -49,7 +43,7 @@ RK_DEVICE float fold_shared(const float* terms, int count) {
   Partials partials = {};
 #pragma unroll 1
   for (int first = threadIdx.x % kSumLanes * 8; first < count; first += kPartials) {
-    const auto* quads = reinterpret_cast<const Quad*>(terms + first);
+    const auto* quads = reinterpret_cast<const float4*>(terms + first);
     partials = partials + joined(quads[0], quads[1]);
   }
   return fold(partials);

@@ -109,6 +109,17 @@ void cut_slabs(Plan& plan, Geometry& geometry) {
   geometry.grid = dim3(0, ceil_div(plan.total, plan.slab));
 }
 
+// Only for inputs that are too large to be in L2 already.
+void look_ahead(Plan& plan) {
+  const Pass& pass = plan.pass;
+  int64_t bytes = 0;
+  for (const Stream& stream : streams_of(pass)) {
+    bytes += int64_t{stream.heads} * stream.width * size_of(pass.dtype());
+  }
+  if (pass.extras.residual) bytes *= 2;
+  if (plan.total > tuning::kLargeBytes / bytes) plan.ahead = ceil_div(tuning::kAheadBytes, bytes);
+}
+
 void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geometry) {
   const Pass& pass = plan.pass;
   int64_t items = 0;
@@ -133,14 +144,14 @@ void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geo
     if (needs_whole_rows(pass, stream)) {
       layout.row_threads = Divisor::of(row_threads(stream, layout));
       layout.rows = layout.row_threads.divide(threads).quotient;
+      if (stream.norm && kernel != Kernel::kDirectHeads) {
+        geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
+      }
       layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
     }
     const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * layout.items.value);
     add_blocks(layout, ceil_div(work, layout.threads), geometry);
     geometry.threads = std::max<unsigned>(geometry.threads, whole_warps(layout.threads));
-    if (stream.norm && kernel != Kernel::kDirectHeads) {
-      geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
-    }
   }
 }
 
@@ -177,6 +188,7 @@ void run(const Pass& pass, int device, const rk_context& context) {
 
   Geometry geometry;
   cut_slabs(plan, geometry);
+  look_ahead(plan);
   if (kernel == Kernel::kWideNorm || kernel == Kernel::kWiderNorm) {
     deal_wide_rows(plan, kernel == Kernel::kWideNorm ? 1 : 2, geometry);
   } else if (kernel == Kernel::kLongNorm || kernel == Kernel::kLongRows) {

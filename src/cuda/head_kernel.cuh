@@ -9,6 +9,9 @@
 #include "cuda/sum.cuh"
 #include "cuda/token.cuh"
 
+#ifndef RK_DIRECT_BLOCKS
+#define RK_DIRECT_BLOCKS 3
+#endif
 namespace rk::cuda {
 
 // What a thread is to do.
@@ -16,128 +19,140 @@ template <typename T, bool kAligned>
 struct Seat {
   const Stream& stream;
   const Layout& layout;
-  Divisor::Result place;  // the task's number, and the item's
+  Settings settings;
+  Divisor::Result number;  // the task's, and the item's
   Task task;
   Item item;
 
   RK_DEVICE Seat(const Plan& plan, int which)
       : stream(plan.pass.streams[which]),
         layout(plan.layouts[which]),
-        place(layout.items.divide(((blockIdx.x - layout.first_block) * layout.threads) +
-                                  threadIdx.x)),
-        task(plan, stream, layout, blockIdx.y * plan.slab, place.quotient,
+        settings(pinned(layout.settings)),
+        number(layout.items.divide(((blockIdx.x - layout.first_block) * layout.threads) +
+                                   threadIdx.x)),
+        task(plan, stream, layout, blockIdx.y * plan.slab, number.quotient,
              threadIdx.x < layout.threads),
-        item(item_at<T, kAligned>(plan.pass.rotation, stream, layout, place.remainder)) {}
+        item(item_at<T, kAligned>(plan.pass.rotation, stream, layout, number.remainder)) {}
 
   // Holds for one thread of each token.
-  RK_DEVICE bool leads() const { return (place.remainder | task.head) == 0 && task.heads > 0; }
+  RK_DEVICE bool leads() const { return (number.remainder | task.head) == 0 && task.heads > 0; }
 };
 
 // For is_direct() plans. At a few tokens a launch lasts as long as one thread's instructions, so
 // this kernel knows its dtypes, and has no loop. Weight is void if no stream has a norm.
 template <typename T, typename Table, typename Weight>
-__global__ void __launch_bounds__(kMaxHeadThreads, 3)
+__global__ void __launch_bounds__(kMaxHeadThreads, RK_DIRECT_BLOCKS)
     direct_kernel(const __grid_constant__ Plan plan) {
+  release_next_kernel();
   const Rotation& rotation = plan.pass.rotation;
   const Seat<T, true> seat(plan, stream_of_block(plan));
-  const auto& [stream, layout, place, task, item] = seat;
+  const auto& [stream, layout, settings, number, task, item] = seat;
   TokenRead token_read(plan, task);
   Cursor<T, true> in(stream.in, task.offset(stream.in), item.in);
+  const int64_t in_step = pinned(stream.in.head);
+  const int64_t ahead = pinned(plan.ahead * stream.in.token);
+  WeightsRead<T> weights_read(stream.norm.weight, 0, item.in, {kDType<Weight>, true, true});
   TableRead<T, true, Tables::kPlain> table(rotation, task, item, {kDType<Table>, true});
-  Output<T, true> output(stream, task, item.in);
+  Output<T, true> output(stream, settings, task, item.in);
+  const uint32_t run = pinned(static_cast<uint32_t>(layout.run));
 
   wait_for_previous_kernel();
   token_read.read(plan);
   Array<Two<Chunk>, kLongestDirectRun> x;
 #pragma unroll
-  for (int i = 0; i < kLongestDirectRun; ++i) {
-    x[i] = in.load(i < task.heads);
-    in.advance(stream.in.head);
-  }
-  const bool has_norm = !std::is_void_v<Weight> && stream.norm;
-  constexpr Format kWeight = {kDType<Weight>, true, true};
-  WeightsRead<T> weights_read;
-  if (has_norm) weights_read = {stream.norm, 0, item.in, kWeight};
-  const Token token = token_read.locate(plan, task, seat.leads());
-  table.read(plan, task, token, item);
-  output.place(stream, token);
-
-  if (has_norm) {
-    const Two<Values<T>> weights = weights_read.values(stream.norm, kWeight);
+  for (int i = 0; i < kLongestDirectRun; ++i) x[i] = in.load(i < task.heads, i * in_step);
+  if constexpr (!std::is_void_v<Weight>) weights_read.read(settings);
+  if (task.looks_ahead(plan)) {
 #pragma unroll
     for (int i = 0; i < kLongestDirectRun; ++i) {
-      if (i > 0 && i >= layout.run) break;
-      const Two<Values<T>> values = unpack_both<T>(x[i]);
-      const Two<Values<T>> terms = values * values;
-      const Rms rms(fold(terms[0] + terms[1]), stream.norm, layout);
-      x[i] = pack_both<T>(normalised<T>(stream.norm, values, rms, weights));
+      if (i < task.heads) in.prefetch(ahead + (i * in_step));
     }
   }
-  const Rotor<T, Tables::kPlain> rotor(rotation, token, item, table);
+  const Place place = token_read.place(plan, task, seat.leads());
+  table.read(plan, place, item);
+  output.aim(settings, place);
+
+  if (!std::is_void_v<Weight> && settings.has(Option::kNorm)) {
+    const Two<Values<T>> weights = weights_read.values(settings);
+#pragma unroll
+    for (int i = 0; i < kLongestDirectRun; ++i) {
+      if (i > 0 && i >= run) break;
+      const Two<Values<T>> values = unpack_both<T>(x[i]);
+      const Two<Values<T>> terms = values * values;
+      const float sum = fold(terms[0] + terms[1]);
+      if (i < task.heads)
+        x[i] = pack_both<T>(normalised<T>(settings, values, Rms(sum, settings), weights));
+    }
+  }
+  const Rotor<T, Tables::kPlain> rotor(rotation, settings, place, item, table);
 #pragma unroll
   for (int i = 0; i < kLongestDirectRun; ++i) {
-    if (i < task.heads) output.write(stream, rotor(rotation, x[i]));
+    if (i < task.heads) output.write(stream, settings, rotor(settings, x[i]));
   }
 }
 
 // For any options. It loads each head while it computes the one before.
 template <typename T, bool kAligned, Tables kTables>
 __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_constant__ Plan plan) {
+  release_next_kernel();
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
   const Seat<T, kAligned> seat(plan, stream_of_block(plan));
-  const auto& [stream, layout, place, task, item] = seat;
+  const auto& [stream, layout, settings, number, task, item] = seat;
   const Norm& norm = stream.norm;
-  const bool has_norm = kTables != Tables::kFullWidth && norm;
-  const bool norm_last = has_norm && norm.stage == NormStage::kAfterRotation;
+  const bool has_norm = kTables != Tables::kFullWidth && settings.has(Option::kNorm);
+  const bool norm_last = has_norm && settings.has(Option::kNormLast);
   const Spans normed = norm_last ? item.out : item.in;
-  const Format format = weight_format(norm, layout);
 
   const auto [row, in_row] = layout.row_threads.divide(threadIdx.x);
-  StagedSums<1> sums(layout, row, has_norm && row < layout.rows && in_row == 0);
   const int shift = norm.across_heads ? task.head * stream.width : 0;
-  const Spans summed = {Span{normed[0].first + shift, normed[0].count},
-                        Span{normed[1].first + shift, normed[1].count}};
+  const StagedSums<1> sums(layout, row, in_row,
+                           {Span{normed[0].first + shift, normed[0].count},
+                            Span{normed[1].first + shift, normed[1].count}});
   TokenRead token_read(plan, task);
   Cursor<T, kAligned> in(stream.in, task.offset(stream.in), item.in);
+  const int64_t in_step = pinned(stream.in.head);
+  WeightsRead<T> weights_read(norm.weight, task.offset(norm.weight), normed,
+                              weight_format(norm, layout));
   TableRead<T, kAligned, kTables> table(rotation, task, item, table_format(plan));
-  Output<T, kAligned> output(stream, task, item.out);
+  Output<T, kAligned> output(stream, settings, task, item.out);
+  const uint32_t run = pinned(static_cast<uint32_t>(layout.run));
 
   wait_for_previous_kernel();
   token_read.read(plan);
   Two<Chunk> next = in.load(task.heads > 0);
-  WeightsRead<T> weights_read;
-  if (has_norm) weights_read = {norm, task.offset(norm.weight), normed, format};
+  if (has_norm) weights_read.read(settings);
+  const int64_t ahead = task.looks_ahead(plan) ? plan.ahead * stream.in.token : 0;
 #pragma unroll 1
-  for (int i = 1; i < task.heads; ++i) in.prefetch(i * stream.in.head);
-  const Token token = token_read.locate(plan, task, seat.leads());
-  table.read(plan, task, token, item);
-  output.place(stream, token);
+  for (int i = ahead != 0 ? 0 : 2; i < task.heads; ++i) in.prefetch(ahead + (i * in_step));
+  const Place place = token_read.place(plan, task, seat.leads());
+  table.read(plan, place, item);
+  output.aim(settings, place);
   Two<Values<T>> weights;
-  if (has_norm) weights = weights_read.values(norm, format);
-  const Rotor<T, kTables> rotor(rotation, token, item, table);
+  if (has_norm) weights = weights_read.values(settings);
+  const Rotor<T, kTables> rotor(rotation, settings, place, item, table);
 
 #pragma unroll 1
-  for (int i = 0; i < layout.run; ++i) {
+  for (int i = 0; i < run; ++i) {
     const bool live = i < task.heads;
     Two<Chunk> x = next;
-    in.advance(stream.in.head);
-    if (i + 1 < task.heads) next = in.load();
-    if (norm_last) x = rotor(rotation, x);
+    in.advance(in_step);
+    next = in.load(i + 1 < task.heads);
+    if (norm_last) x = rotor(settings, x);
     if (has_norm) {
       const Two<Values<T>> values = unpack_both<T>(x);
-      sums.put<kAligned>(0, summed, values * values, live);
+      sums.put<kAligned>(0, values * values, live);
       sums.finish();
       if (!live) continue;
-      x = pack_both<T>(normalised<T>(norm, values, Rms(sums.total(0), norm, layout), weights));
-      if (widened && output.wanted()) {
+      x = pack_both<T>(normalised<T>(settings, values, Rms(sums.total(0), settings), weights));
+      if (settings.has(Option::kWidened) && output.wanted()) {
         store_as<float, T, kAligned>(widened, task.offset(widened, i), normed, unpack_both<T>(x));
       }
-    } else if (rotation.read_interleaved != rotation.write_interleaved) {
+    } else if (settings.has(Option::kReadInterleaved) != settings.has(Option::kWriteInterleaved)) {
       __syncthreads();  // in place, this item's result lands on what other threads read
     }
-    if (!norm_last) x = rotor(rotation, x);
-    if (live) output.write(stream, x);
+    if (!norm_last) x = rotor(settings, x);
+    if (live) output.write(stream, settings, x);
   }
 }
 

@@ -5,6 +5,8 @@
 
 namespace rk::cuda {
 
+// A chunk, or half of one, that starts at `first`. `count` is not clamped: it may exceed the chunk
+// or be negative. ptxas 13.0 miscompiles a test of max(0, min(size, count)) for equality with size.
 struct Span {
   int first = 0;
   int count = 0;
@@ -19,23 +21,21 @@ struct Item {
   bool rotated = false;
 };
 
-RK_DEVICE Span clipped(int first, int size, int end) {
-  return {first, max(0, min(size, end - first))};
-}
+RK_DEVICE Span until(int first, int end) { return {first, end - first}; }
 
 // The item of the pairs that start at `low` and at `high`. Unless the rotation both reads and
 // writes neighbours, `high` continues `low`.
 template <typename T, bool kAligned>
 RK_DEVICE Item item_of_pairs(const Rotation& rotation, int offset, int low, int high) {
-  constexpr int kHalf = kChunk<T> / 2;
-  const Spans pairs =
-      kAligned ? Spans{Span{low, kHalf}, Span{high, kHalf}}
-               : Spans{clipped(low, kHalf, rotation.pairs), clipped(high, kHalf, rotation.pairs)};
+  const Spans pairs = kAligned ? Spans{Span{low, kChunk<T>}, Span{high, kChunk<T>}}
+                               : Spans{until(low, rotation.pairs), until(high, rotation.pairs)};
   const auto channels = [&](bool interleaved) -> Spans {
-    const int both = pairs[0].count + pairs[1].count;
-    return {Span{offset + (interleaved ? 2 * low : low), interleaved ? 2 * pairs[0].count : both},
-            Span{offset + (interleaved ? 2 * high : rotation.pairs + low),
-                 interleaved ? 2 * pairs[1].count : both}};
+    if (!interleaved) {
+      return {Span{offset + low, pairs[0].count},
+              Span{offset + rotation.pairs + low, pairs[0].count}};
+    }
+    return {Span{offset + (2 * low), 2 * pairs[0].count},
+            Span{offset + (2 * high), 2 * pairs[1].count}};
   };
   return {channels(rotation.read_interleaved), channels(rotation.write_interleaved), pairs, true};
 }
@@ -56,7 +56,7 @@ RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Lay
     const bool leading = chunk < layout.leading_chunks;
     const int first =
         leading ? chunk * kSize : layout.tail + ((chunk - layout.leading_chunks) * kSize);
-    return clipped(first, kSize, leading ? stream.offset : stream.width);
+    return until(first, leading ? stream.offset : stream.width);
   };
   const int chunk = index - layout.rotated_items;
   const Spans spans = {plain(chunk), plain(chunk + layout.plain_items)};
@@ -66,8 +66,7 @@ RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Lay
 // What item_at() gives for a stream that does not rotate.
 template <typename T>
 RK_DEVICE Spans plain_spans(const Layout& layout, int index, int width) {
-  return {clipped(index * kChunk<T>, kChunk<T>, width),
-          clipped((index + layout.plain_items) * kChunk<T>, kChunk<T>, width)};
+  return {until(index * kChunk<T>, width), until((index + layout.plain_items) * kChunk<T>, width)};
 }
 
 // The stream that this block works on.
@@ -94,6 +93,11 @@ struct Task {
     s = within;
     head = group * layout.run;
     heads = active ? min(layout.run, stream.heads - static_cast<int>(head)) : 0;
+  }
+
+  // Whether the task is to prefetch the same heads of the token plan.ahead further on.
+  RK_DEVICE bool looks_ahead(const Plan& plan) const {
+    return heads > 0 && s + plan.ahead < plan.tokens.value;
   }
 
   RK_DEVICE int64_t offset(const View& view, uint32_t further_heads = 0) const {

@@ -9,11 +9,17 @@
 
 namespace rk::cuda {
 
-// Lets the next kernel start on its index arithmetic, and waits until the previous one's writes are
-// visible. Arithmetic before this call is hidden behind the previous kernel.
-RK_DEVICE void wait_for_previous_kernel() {
+// Lets the next kernel start on its index arithmetic. A kernel calls this first of all.
+RK_DEVICE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the previous kernel's writes are visible. Arithmetic before this call is hidden
+// behind that kernel.
+RK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

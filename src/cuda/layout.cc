@@ -17,10 +17,36 @@ bool is_cut_at(const Pass& pass, const Stream& stream, int elements) {
   return ((cuts | stream.width) & (elements - 1)) == 0;
 }
 
+Settings settings_of(const Pass& pass, const Stream& stream) {
+  const Norm& norm = stream.norm;
+  const Rotation& rotation = pass.rotation;
+  const Extras& extras = pass.extras;
+  Settings settings = {.eps = norm.eps};
+  settings.set(Option::kNorm, static_cast<bool>(norm));
+  settings.set(Option::kNormLast, norm.stage == NormStage::kAfterRotation);
+  settings.set(Option::kWeighted, norm && norm.weight);
+  settings.set(Option::kDivide, norm.divide);
+  settings.set(Option::kRoundBeforeWeight, norm.round_before_weight);
+  settings.set(Option::kUnitOffset, norm.unit_offset);
+  settings.set(Option::kReadInterleaved, stream.rotate && rotation.read_interleaved);
+  settings.set(Option::kWriteInterleaved, stream.rotate && rotation.write_interleaved);
+  settings.set(Option::kInverse, rotation.inverse);
+  settings.set(Option::kStepwise, rotation.rounding == Rounding::kStepwise);
+  settings.set(Option::kTiesAway, rotation.rounding == Rounding::kFp32TiesAway);
+  settings.set(Option::kToCache, stream.to_cache);
+  settings.set(Option::kQuantise, static_cast<bool>(stream.scale));
+  settings.set(Option::kResidual, static_cast<bool>(extras.residual));
+  settings.set(Option::kBias, static_cast<bool>(extras.bias));
+  settings.set(Option::kRoundSum, extras.round_sum || !extras.residual);
+  settings.set(Option::kSum, static_cast<bool>(extras.sum));
+  settings.set(Option::kWidened, static_cast<bool>(extras.widened));
+  return settings;
+}
+
 void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   const int chunk = chunk_size(pass);
   const auto chunks = [&](int count) { return static_cast<int>(ceil_div(count, chunk)); };
-  layout = {};
+  layout.settings = settings_of(pass, stream);
   if (stream.rotate) {
     layout.rotated_items = chunks(pass.rotation.pairs);
     layout.leading_chunks = chunks(stream.offset);
@@ -34,9 +60,10 @@ void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   if (!stream.norm) return;
 
   layout.count = stream.width * (stream.norm.across_heads ? stream.heads : 1);
-  if (std::has_single_bit(static_cast<unsigned>(layout.count))) {
-    layout.inverse_count = 1 / static_cast<float>(layout.count);
-  }
+  const bool exact = std::has_single_bit(static_cast<unsigned>(layout.count));
+  const auto count = static_cast<float>(layout.count);
+  layout.settings.set(Option::kExactMean, exact);
+  layout.settings.mean_factor = exact ? 1 / count : count;
   if (layout.count > kNarrowWidth) layout.segments = Divisor::of(ceil_div(layout.count, kSegment));
   layout.width = Divisor::of(stream.width);
   layout.vector_weight = !stream.norm.weight || (is_cut_at(pass, stream, chunk / 2) &&
@@ -56,7 +83,7 @@ Lookup lookup_for(const Pass& pass) {
   const bool starts = positions.source == PositionSource::kStarts;
   const bool simple = positions.source != PositionSource::kPacked && positions.axes == 1 &&
                       (!starts || positions.batch_step <= pass.tokens);
-  const int64_t rows = own_rows ? INT32_MAX : pass.rotation.rows;
+  const int64_t rows = own_rows ? INT32_MAX : countable(pass.rotation.rows);
   return {
       .ids = simple ? clipped(starts && positions.run != 0 ? rows - positions.run + 1 : rows) : 0,
       .rows = clipped(rows),
@@ -65,6 +92,7 @@ Lookup lookup_for(const Pass& pass) {
       .token_step = own_rows || starts ? 1U : 0U,
       .position_words = words(positions.ids),
       .slot_words = words(pass.slots.ids),
+      .dense = pass.slots.dense,
       .block_size =
           Divisor::of(pass.slots.used && !pass.slots.dense ? pass.slots.block_size : INT32_MAX),
   };
@@ -144,8 +172,14 @@ int even_run(int heads, int64_t limit) {
 }
 
 size_t use_staged_sums(Layout& layout, int sums) {
-  layout.pitch = static_cast<int>(ceil_div(layout.count, 8) * 8);
-  return sizeof(float) * sums * layout.rows * (layout.pitch + 1 + layout.segments.value);
+  constexpr int kSharedFloats = 8 * 1024;  // with padding, within the 48 KiB that need no opting in
+  const auto segments = static_cast<int>(layout.segments.value);
+  const int unit =
+      segments > 1 ? kSegment : static_cast<int>(ceil_div(layout.count, kPartials) * kPartials);
+  layout.pitch = unit * segments;
+  layout.rows = std::min(layout.rows, kSharedFloats / (sums * layout.pitch));
+  layout.units = static_cast<int>(ceil_div(int64_t{sums} * layout.rows * segments, 4) * 4);
+  return sizeof(float) * layout.units * (unit + 2);
 }
 
 size_t use_segment_sums(Layout& layout, int sums) {

@@ -16,49 +16,51 @@ RK_DEVICE Spans alone(Span span) { return {span, Span{span.first, 0}}; }
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
     long_norm_kernel(const __grid_constant__ Plan plan) {
+  release_next_kernel();
   using Item = NormItem<T, kForm>;
-  const Pass& pass = plan.pass;
-  const Stream& stream = pass.streams[0];
+  const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
+  const Settings& settings = layout.settings;
   const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x, true);
 
   wait_for_previous_kernel();
   if (task.heads == 0) return;
   const auto terms = [&](int head, Span span) {
-    Item item(pass, task, head, alone(span));
-    item.read(pass.extras);
-    const Values<T> z = item.values(pass.extras, task)[0];
+    Item item(plan, task, head, alone(span));
+    item.read(settings);
+    const Values<T> z = item.values(plan, settings, task)[0];
     return Array<Values<T>, 1>{z * z};
   };
-  const Rms rms(row_sums<T, 1, Item::kAligned>(layout, shared_floats(), terms)[0], stream.norm,
-                layout);
+  const Rms rms(row_sums<T, 1, Item::kAligned>(layout, shared_floats(), terms)[0], settings);
 #pragma unroll 1
   for (int flat = threadIdx.x; flat < task.heads * layout.plain_items; flat += blockDim.x) {
     const auto [head, index] = layout.items.divide(flat);
-    Item item(pass, task, head, plain_spans<T>(layout, index, stream.width));
-    item.read(pass.extras);
-    item.read_weights(plan, task);
-    const Two<Values<T>> z = item.values(pass.extras, task);
-    item.write_sum(pass.extras, task, z);
-    item.write(plan, task, z, rms);
+    Item item(plan, task, head, plain_spans<T>(layout, index, stream.width));
+    item.read(settings);
+    item.read_weights(settings);
+    const Two<Values<T>> z = item.values(plan, settings, task);
+    item.write_sum(plan, settings, task, z);
+    item.write(plan, settings, task, z, rms);
   }
 }
 
 // Out of line, since the kernel below needs it in two places, and is not pressed for time.
 template <typename T>
-__device__ __noinline__ Rotor<T, Tables::kAny> long_rotor(const Plan& plan, Task task, Token token,
-                                                          Item item, bool halves) {
+__device__ __noinline__ Rotor<T, Tables::kAny> long_rotor(const Plan& plan, Settings settings,
+                                                          Task task, Place place, Item item,
+                                                          bool halves) {
   const Rotation& rotation = plan.pass.rotation;
   TableRead<T, false, Tables::kAny> table(rotation, task, item, {rotation.cos.dtype, halves});
-  table.read(plan, task, token, item);
-  return {rotation, token, item, table};
+  table.read(plan, place, item);
+  return {rotation, settings, place, item, table};
 }
 
 // A span of a head after its rotation. The span is one element, with anything after it, or a chunk
 // of channels that are all plain, all neighbours, or all in one half.
 template <typename T>
-RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Task& task,
-                             const Token& token, int head, Span span, bool rotated) {
+RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Settings& settings,
+                             const Task& task, const Place& place, int head, Span span,
+                             bool rotated) {
   const Rotation& rotation = plan.pass.rotation;
   const int channel = span.first - stream.offset;
   Item item = {.in = alone(span)};
@@ -70,7 +72,8 @@ RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Task&
   }
   Two<Chunk> x = Cursor<T, false>(stream.in, task.offset(stream.in, head), item.in).load();
   if (!item.rotated) return x[0];
-  x = long_rotor<T>(plan, task, token, item, plan.vector_table && span.count > 1)(rotation, x);
+  x = long_rotor<T>(plan, settings, task, place, item, plan.vector_table && span.count > 1)(
+      settings, x);
   if (!second) return x[0];
   return rotation.write_interleaved ? Chunk{sizeof(T) == 4 ? x[0][1] : x[0][0] >> 16} : x[1];
 }
@@ -79,11 +82,13 @@ RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Task&
 template <typename T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_row_kernel(const __grid_constant__ Plan plan) {
+  release_next_kernel();
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
   const int which = stream_of_block(plan);
   const Stream& stream = plan.pass.streams[which];
   const Layout& layout = plan.layouts[which];
+  const Settings& settings = layout.settings;
   const Norm& norm = stream.norm;
   const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block,
                   true);
@@ -93,13 +98,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   wait_for_previous_kernel();
   if (task.heads == 0) return;
   token_read.read(plan);
-  const Token token = token_read.locate(plan, task, threadIdx.x == 0 && task.head == 0);
+  const Place place = token_read.place(plan, task, threadIdx.x == 0 && task.head == 0);
   const auto terms = [&](int head, Span span) {
     const Values<T> x =
-        unpack<T>(load_rotated<T>(plan, stream, task, token, head, span, norm_last));
+        unpack<T>(load_rotated<T>(plan, stream, settings, task, place, head, span, norm_last));
     return Array<Values<T>, 1>{x * x};
   };
-  const Rms rms(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, norm, layout);
+  const Rms rms(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, settings);
 
   // A thread keeps to one item of every `rows`-th head. Only a head that is wider than the block
   // takes the outer loop twice, and such a head never moves channels.
@@ -110,25 +115,27 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   for (uint32_t index = first_index; index < layout.items.value; index += blockDim.x) {
     const Item item = item_at<T, false>(rotation, stream, layout, index);
     const Spans normed = norm_last ? item.out : item.in;
-    const Rotor<T, Tables::kAny> rotor = long_rotor<T>(plan, task, token, item, plan.vector_table);
+    const Rotor<T, Tables::kAny> rotor =
+        long_rotor<T>(plan, settings, task, place, item, plan.vector_table);
 #pragma unroll 1
     for (int first = 0; first < task.heads; first += layout.rows) {
       const int head = first + seat;
       const bool live = seat < layout.rows && head < task.heads;
       Two<Chunk> x = Cursor<T, false>(stream.in, task.offset(stream.in, head), item.in).load(live);
-      Output<T, false> output(stream, task, item.out, head);
-      output.place(stream, token);
-      if (norm_last) x = rotor(rotation, x);
+      Output<T, false> output(stream, settings, task, item.out, head);
+      output.aim(settings, place);
+      if (norm_last) x = rotor(settings, x);
       if (norm && live) {
-        const WeightsRead<T> weights(norm, task.offset(norm.weight, head), normed, format);
-        x = pack_both<T>(normalised<T>(norm, unpack_both<T>(x), rms, weights.values(norm, format)));
+        WeightsRead<T> weights(norm.weight, task.offset(norm.weight, head), normed, format);
+        x = pack_both<T>(
+            normalised<T>(settings, unpack_both<T>(x), rms, weights.read_values(settings)));
         if (widened && output.wanted()) {
           store_as<float, T, false>(widened, task.offset(widened, head), normed, unpack_both<T>(x));
         }
       }
-      if (!norm_last) x = rotor(rotation, x);
+      if (!norm_last) x = rotor(settings, x);
       if (regroups) __syncthreads();
-      if (live) output.write(stream, x);
+      if (live) output.write(stream, settings, x);
     }
   }
 }
@@ -137,9 +144,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_backward_kernel(const __grid_constant__ BackwardPlan backward) {
+  release_next_kernel();
   const Plan& plan = backward.plan;
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
+  const Settings& settings = layout.settings;
   const GradientLayout& gradient = backward.gradients[0];
   const Norm& norm = stream.norm;
   const Format format = weight_format(norm, layout);
@@ -157,8 +166,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     const auto read = [&](int head, const Spans& spans) -> Array<Two<Values<T>>, 3> {
       const Two<Chunk> x = cursor(stream.in, head, spans).load();
       const Two<Chunk> g = cursor(gradient.upstream, head, spans).load();
-      const WeightsRead<T> w(norm, task.offset(norm.weight, head), spans, format);
-      return {unpack_both<T>(x), unpack_both<T>(g), w.values(norm, format)};
+      WeightsRead<T> w(norm.weight, task.offset(norm.weight, head), spans, format);
+      return {unpack_both<T>(x), unpack_both<T>(g), w.read_values(settings)};
     };
     const auto terms = [&](int head, Span span) {
       const auto [x, g, w] = read(head, alone(span)).elements;
@@ -166,7 +175,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     };
     buffer ^= 2 * kPartials;  // a warp may start the next row while another still reads these sums
     const Floats<2> sums = row_sums<T, 2, kAligned>(layout, shared_floats() + buffer, terms);
-    const Slope slope(sums[0], sums[1], norm, layout);
+    const Slope slope(sums[0], sums[1], settings);
 
 #pragma unroll 1
     for (int flat = threadIdx.x; flat < task.heads * layout.plain_items; flat += blockDim.x) {
@@ -176,8 +185,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       Two<Values<T>> dw = {};
       if (partials && index != blockIdx.x) {
         const Format floats = {DType::kFloat32, kAligned, kAligned};
-        dw = {read_factors<T>(partials, row, spans[0], floats).values(floats.dtype),
-              read_factors<T>(partials, row, spans[1], floats).values(floats.dtype)};
+        const auto earlier = [&](Span span) {
+          const auto* at = reinterpret_cast<const char*>(gradient.partials + row + span.first);
+          return read_factors<T>(at, 1, span.count, floats).values(floats.dtype);
+        };
+        dw = {earlier(spans[0]), earlier(spans[1])};
       }
       Two<Chunk> sum = {};
       if (backward.upstream_sum) sum = cursor(backward.upstream_sum, head, spans).load();

@@ -6,77 +6,107 @@
 
 namespace rk::cuda {
 
-RK_DEVICE float mean_of(float sum, const Layout& layout) {
-  if (layout.inverse_count != 0) return sum * layout.inverse_count;
-  return sum / static_cast<float>(layout.count);
+RK_DEVICE float mean_of(float sum, const Settings& settings) {
+  if (settings.has(Option::kExactMean)) return sum * settings.mean_factor;
+  return sum / settings.mean_factor;
 }
 
 struct Rms {
   float value;
   float inverse;
 
-  RK_DEVICE Rms(float sum, const Norm& norm, const Layout& layout)
-      : value(sqrtf(mean_of(sum, layout) + norm.eps)), inverse(1.0F / value) {}
+  RK_DEVICE Rms(float sum, const Settings& settings)
+      : value(sqrtf(mean_of(sum, settings) + settings.eps)), inverse(1.0F / value) {}
 };
 
 RK_DEVICE Format weight_format(const Norm& norm, const Layout& layout) {
   return {norm.weight.dtype, layout.vector_weight};
 }
 
-// The weights of an item, as loaded. A format that promises whole chunks promises a weight.
+// The weights of an item: their address, and then the weights as loaded. A format that promises
+// whole chunks promises a weight.
 template <typename T>
 class WeightsRead {
  public:
   WeightsRead() = default;
-  RK_DEVICE WeightsRead(const Norm& norm, int64_t row, const Spans& spans, Format format) {
-    if (!format.chunks && !norm.weight) return;
-    factors_ = {read_factors<T>(norm.weight, row, spans[0], format),
-                read_factors<T>(norm.weight, row, spans[1], format)};
+  RK_DEVICE WeightsRead(const View& weight, int64_t row, const Spans& spans, Format format)
+      : format_(format),
+        spans_(spans),
+        stride_(format.halves ? 1 : weight.channel),
+        first_(pinned(static_cast<const char*>(weight.data) +
+                      ((row + (spans[0].first * stride_)) * format.size()))) {}
+
+  RK_DEVICE void read(const Settings& settings) {
+    if (!settings.has(Option::kWeighted)) return;
+    const int64_t gap = (spans_[1].first - spans_[0].first) * stride_ * format_.size();
+    factors_ = {read_factors<T>(first_, stride_, spans_[0].count, format_),
+                read_factors<T>(first_ + gap, stride_, spans_[1].count, format_)};
   }
 
   // Ones where there is no weight.
-  RK_DEVICE Two<Values<T>> values(const Norm& norm, Format format) const {
+  RK_DEVICE Two<Values<T>> values(const Settings& settings) const {
     const Values<T> ones = filled<kChunk<T>>(1);
-    if (!format.chunks && !norm.weight) return {ones, ones};
-    const Two<Values<T>> w = {factors_[0].values(format.dtype), factors_[1].values(format.dtype)};
-    if (norm.unit_offset) return {ones + w[0], ones + w[1]};
+    if (!format_.chunks && !settings.has(Option::kWeighted)) return {ones, ones};
+    const Two<Values<T>> w = {factors_[0].values(format_.dtype), factors_[1].values(format_.dtype)};
+    if (settings.has(Option::kUnitOffset)) return {ones + w[0], ones + w[1]};
     return w;
   }
 
+  // For where nothing is gained by waiting between the two.
+  RK_DEVICE Two<Values<T>> read_values(const Settings& settings) {
+    read(settings);
+    return values(settings);
+  }
+
  private:
+  Format format_;
+  Spans spans_;
+  int64_t stride_;
+  const char* first_;
   Two<Factors<kChunk<T>>> factors_;
 };
 
-// Out of line: it is rare in 16 bits, and long.
+// Out of line: it is long, and rare in 16 bits. A zero dividend would make it slower still.
 template <int N>
 __device__ __noinline__ Floats<N> divide_slowly(Floats<N> x, float divisor) {
-  return each([=](float value) { return value / divisor; }, x);
+  return each(
+      [=](float value) {
+        const bool zero = value == 0 && divisor > 0;
+        const float quotient = (zero ? 1 : value) / divisor;
+        return zero ? value : quotient;
+      },
+      x);
+}
+
+RK_DEVICE bool is_safe_divisor(float divisor) {
+  return divisor >= kSmallestDivisor && divisor <= kLargestDivisor;
 }
 
 // `is_short` says that the values are those of a 16-bit type. None exceeds 2^15 times the rms.
 template <int N>
-RK_DEVICE Floats<N> divided(const Floats<N>& x, const Rms& rms, bool is_short) {
-  float smallest = fabsf(x[0]);
+RK_DEVICE Two<Floats<N>> divided(const Two<Floats<N>>& x, const Rms& rms, bool is_short) {
+  float smallest = fminf(fabsf(x[0][0]), fabsf(x[1][0]));
 #pragma unroll
-  for (int i = 1; i < N; ++i) smallest = fminf(smallest, fabsf(x[i]));
-  if (is_short && smallest >= kSmallestDividend && rms.value >= kSmallestDivisor &&
-      rms.value <= kLargestDivisor) {
-    return each([&](float value) { return divide_short(value, rms.value, rms.inverse); }, x);
+  for (int i = 1; i < N; ++i) smallest = fminf(smallest, fminf(fabsf(x[0][i]), fabsf(x[1][i])));
+  if (is_short && smallest >= kSmallestDividend && is_safe_divisor(rms.value)) {
+    const auto divide = [&](float value) { return divide_short(value, rms.value, rms.inverse); };
+    return {each(divide, x[0]), each(divide, x[1])};
   }
-  return divide_slowly(x, rms.value);
+  return {divide_slowly(x[0], rms.value), divide_slowly(x[1], rms.value)};
 }
 
-// The result before its last rounding. `exact` says that x holds values of T.
+// The result before its last rounding.
 template <typename T>
-RK_DEVICE Two<Values<T>> normalised(const Norm& norm, Two<Values<T>> x, const Rms& rms,
-                                    const Two<Values<T>>& weights, bool exact = true) {
-  if (norm.divide) {
-    const bool is_short = exact && sizeof(T) == 2;
-    x = {divided(x[0], rms, is_short), divided(x[1], rms, is_short)};
+RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x, const Rms& rms,
+                                    const Two<Values<T>>& weights) {
+  if (settings.has(Option::kDivide)) {
+    x = divided(x, rms, sizeof(T) == 2 && settings.has(Option::kRoundSum));
   } else {
     x = x * rms.inverse;
   }
-  if (sizeof(T) == 2 && norm.round_before_weight) x = {rounded<T>(x[0]), rounded<T>(x[1])};
+  if (sizeof(T) == 2 && settings.has(Option::kRoundBeforeWeight)) {
+    x = {rounded<T>(x[0]), rounded<T>(x[1])};
+  }
   return x * weights;
 }
 

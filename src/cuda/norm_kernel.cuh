@@ -15,58 +15,69 @@ class NormItem {
   static constexpr bool kAligned = kForm != Form::kRagged;
 
   NormItem() = default;
-  RK_DEVICE NormItem(const Pass& pass, const Task& task, int head, const Spans& spans)
+  RK_DEVICE NormItem(const Plan& plan, const Task& task, int head, const Spans& spans)
       : head_(head),
         spans_(spans),
-        in_(cursor(pass.streams[0].in, task)),
-        residual_(cursor(pass.extras.residual, task)) {
+        in_(cursor(plan.pass.streams[0].in, task)),
+        residual_(cursor(plan.pass.extras.residual, task)) {
+    const Stream& stream = plan.pass.streams[0];
+    const View& weight = stream.norm.weight;
     if constexpr (kCommon) {
-      out_ = cursor(pass.streams[0].out, task);
-      sum_ = cursor(pass.extras.sum, task);
+      out_ = cursor(stream.out, task);
+      sum_ = cursor(plan.pass.extras.sum, task);
+      weights_ = {weight, 0, spans, {kDType<T>, true, true}};
+    } else {
+      weights_ = {weight, task.offset(weight, head), spans,
+                  weight_format(stream.norm, plan.layouts[0])};
     }
   }
 
-  RK_DEVICE const Spans& spans() const { return spans_; }
-
-  RK_DEVICE void read(const Extras& extras) {
+  RK_DEVICE void read(const Settings& settings) {
     in_bits_ = in_.load();
-    residual_bits_ = residual_.load(static_cast<bool>(extras.residual));
+    residual_bits_ = residual_.load(settings.has(Option::kResidual));
   }
 
-  RK_DEVICE void read_weights(const Plan& plan, const Task& task) {
-    const Norm& norm = plan.pass.streams[0].norm;
-    weights_ = {norm, kCommon ? 0 : task.offset(norm.weight, head_), spans_, format(plan)};
+  RK_DEVICE void read_weights(const Settings& settings) { weights_.read(settings); }
+
+  RK_DEVICE void look_ahead(const Plan& plan, const Settings& settings, const Task& task) const {
+    if (!task.looks_ahead(plan)) return;
+    in_.prefetch(plan.ahead * plan.pass.streams[0].in.token);
+    if (settings.has(Option::kResidual))
+      residual_.prefetch(plan.ahead * plan.pass.extras.residual.token);
   }
 
   // What is normalised.
-  RK_DEVICE Two<Values<T>> values(const Extras& extras, const Task& task) const {
+  RK_DEVICE Two<Values<T>> values(const Plan& plan, const Settings& settings,
+                                  const Task& task) const {
     Two<Values<T>> z = unpack_both<T>(in_bits_);
-    if (!extras.residual) return z;
+    if (!settings.has(Option::kResidual)) return z;
     z = z + unpack_both<T>(residual_bits_);
-    if (!kCommon && extras.bias) z = z + unpack_both<T>(cursor(extras.bias, task).load());
-    return extras.round_sum ? unpack_both<T>(pack_both<T>(z)) : z;
+    if (!kCommon && settings.has(Option::kBias)) {
+      z = z + unpack_both<T>(cursor(plan.pass.extras.bias, task).load());
+    }
+    return settings.has(Option::kRoundSum) ? unpack_both<T>(pack_both<T>(z)) : z;
   }
 
-  RK_DEVICE void write_sum(const Extras& extras, const Task& task, const Two<Values<T>>& z) const {
-    if (extras.sum) (kCommon ? sum_ : cursor(extras.sum, task)).store(pack_both<T>(z));
+  RK_DEVICE void write_sum(const Plan& plan, const Settings& settings, const Task& task,
+                           const Two<Values<T>>& z) const {
+    if (!settings.has(Option::kSum)) return;
+    (kCommon ? sum_ : cursor(plan.pass.extras.sum, task)).store(pack_both<T>(z));
   }
 
-  RK_DEVICE void write(const Plan& plan, const Task& task, const Two<Values<T>>& z,
-                       const Rms& rms) const {
-    const Stream& stream = plan.pass.streams[0];
-    const Extras& extras = plan.pass.extras;
-    const Two<Values<T>> y =
-        normalised<T>(stream.norm, z, rms, weights_.values(stream.norm, format(plan)),
-                      extras.round_sum || !extras.residual);
+  RK_DEVICE void write(const Plan& plan, const Settings& settings, const Task& task,
+                       const Two<Values<T>>& z, const Rms& rms) const {
+    const Two<Values<T>> y = normalised<T>(settings, z, rms, weights_.values(settings));
     if constexpr (kCommon) {
       out_.store(pack_both<T>(y));
     } else {
-      if (extras.inverse_rms && head_ == 0 && spans_[0].first == 0 && spans_[0].count > 0) {
-        static_cast<float*>(extras.inverse_rms.data)[task.offset(extras.inverse_rms)] = rms.inverse;
+      const View& inverse_rms = plan.pass.extras.inverse_rms;
+      if (inverse_rms && head_ == 0 && spans_[0].first == 0 && spans_[0].count > 0) {
+        static_cast<float*>(inverse_rms.data)[task.offset(inverse_rms)] = rms.inverse;
       }
-      if (stream.out.dtype == DType::kFloat32) {
+      const DType dtype = plan.pass.streams[0].out.dtype;
+      if (dtype == DType::kFloat32) {
         write_as<float>(plan.pass, task, y);
-      } else if (stream.out.dtype == DType::kBFloat16) {
+      } else if (dtype == DType::kBFloat16) {
         write_as<BFloat>(plan.pass, task, y);
       } else {
         write_as<Half>(plan.pass, task, y);
@@ -76,11 +87,6 @@ class NormItem {
 
  private:
   static constexpr bool kCommon = kForm == Form::kCommon;
-
-  RK_DEVICE static Format format(const Plan& plan) {
-    if (kCommon) return {kDType<T>, true, true};
-    return weight_format(plan.pass.streams[0].norm, plan.layouts[0]);
-  }
 
   RK_DEVICE Cursor<T, kAligned> cursor(const View& view, const Task& task) const {
     return {view, task.offset(view, head_), spans_};
@@ -112,59 +118,66 @@ class NormItem {
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kMaxHeadThreads, 4)
     narrow_norm_kernel(const __grid_constant__ Plan plan) {
-  const Pass& pass = plan.pass;
-  const Stream& stream = pass.streams[0];
+  release_next_kernel();
+  const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
+  const Settings settings = pinned(layout.settings);
   const auto [row, index] = layout.items.divide(threadIdx.x);
   const Task task(plan, stream, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
                   row < layout.rows);
   const bool live = task.heads > 0;
-  StagedSums<1> sums(layout, row, live && index == 0);
-  NormItem<T, kForm> item(pass, task, 0, plain_spans<T>(layout, index, live ? stream.width : 0));
+  const Spans spans = plain_spans<T>(layout, index, live ? stream.width : 0);
+  const StagedSums<1> sums(layout, row, index, spans);
+  NormItem<T, kForm> item(plan, task, 0, spans);
 
   wait_for_previous_kernel();
-  item.read(pass.extras);
-  item.read_weights(plan, task);
-  const Two<Values<T>> z = item.values(pass.extras, task);
-  sums.put<item.kAligned>(0, item.spans(), z * z, live);
-  item.write_sum(pass.extras, task, z);
+  item.read(settings);
+  item.read_weights(settings);
+  item.look_ahead(plan, settings, task);
+  const Two<Values<T>> z = item.values(plan, settings, task);
+  sums.put<item.kAligned>(0, z * z, live);
+  item.write_sum(plan, settings, task, z);
   sums.finish();
-  if (live) item.write(plan, task, z, Rms(sums.total(0), stream.norm, layout));
+  if (live) item.write(plan, settings, task, z, Rms(sums.total(0), settings));
 }
 
 // A block takes one row, and a thread kItems items.
 template <typename T, Form kForm, int kItems>
 __global__ void __launch_bounds__(kMostThreads)
     wide_norm_kernel(const __grid_constant__ Plan plan) {
-  const Pass& pass = plan.pass;
-  const Stream& stream = pass.streams[0];
+  release_next_kernel();
+  const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
+  const Settings settings = pinned(layout.settings);
   const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x, true);
-  SegmentSums<1> sums(layout, 0, false);
+  const auto spans = [&](int i) {
+    return segment_spans<T>((i * blockDim.x) + threadIdx.x, stream.width);
+  };
+  SegmentSums<1> sums(layout, 0, 0, spans(0));
   Array<NormItem<T, kForm>, kItems> items;
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    items[i] = {pass, task, 0, segment_spans<T>((i * blockDim.x) + threadIdx.x, stream.width)};
-  }
+  for (int i = 0; i < kItems; ++i) items[i] = {plan, task, 0, spans(i)};
 
   wait_for_previous_kernel();
   if (task.heads == 0) return;
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) items[i].read(pass.extras);
-  if (kItems == 1) items[0].read_weights(plan, task);
+  for (int i = 0; i < kItems; ++i) items[i].read(settings);
+  if (kItems == 1) items[0].read_weights(settings);
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) items[i].look_ahead(plan, settings, task);
   Array<Two<Values<T>>, kItems> z;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    z[i] = items[i].values(pass.extras, task);
-    sums.put<true>(0, items[i].spans(), z[i] * z[i], true);
-    items[i].write_sum(pass.extras, task, z[i]);
+    z[i] = items[i].values(plan, settings, task);
+    sums.put<true>(0, z[i] * z[i], true, i * blockDim.x * 2 * kChunk<T>);
+    items[i].write_sum(plan, settings, task, z[i]);
   }
   sums.finish();
-  const Rms rms(sums.total(0), stream.norm, layout);
+  const Rms rms(sums.total(0), settings);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (kItems > 1) items[i].read_weights(plan, task);
-    items[i].write(plan, task, z[i], rms);
+    if (kItems > 1) items[i].read_weights(settings);
+    if (spans(i)[0].count > 0) items[i].write(plan, settings, task, z[i], rms);
   }
 }
 

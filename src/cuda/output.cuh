@@ -3,21 +3,34 @@
 
 #include <cuda_fp8.h>
 
-#include "core/token.h"
 #include "cuda/cursor.cuh"
 #include "cuda/norm.cuh"
+#include "cuda/token.cuh"
 
 namespace rk::cuda {
 
 // Out of line: before sm_89 the conversion is a long sequence.
 template <typename T>
-__device__ __noinline__ Words<kChunk<T> / 4> quantised(Chunk chunk, float scale) {
-  const Values<T> values = unpack<T>(chunk);
-  Words<kChunk<T> / 4> words = {};
+__device__ __noinline__ Two<Words<kChunk<T> / 4>> quantised(Two<Chunk> chunks, float scale) {
+  Two<Values<T>> x = unpack_both<T>(chunks);
+  if (sizeof(T) == 2 && is_safe_divisor(scale)) {
+    // Dividends beyond divide_short()'s bounds saturate or vanish, whatever their last bits.
+    const float inverse = 1 / scale;
+    const auto divide = [&](float value) {
+      const float bounded = fabsf(value) > kLargestDividend ? kLargestDividend : value;
+      return copysignf(divide_short(bounded, scale, inverse), value);
+    };
+    x = {each(divide, x[0]), each(divide, x[1])};
+  } else {
+    x = each([&](const Values<T>& v) { return each([&](float y) { return y / scale; }, v); }, x);
+  }
+  Two<Words<kChunk<T> / 4>> words = {};
 #pragma unroll
-  for (int i = 0; i < kChunk<T> / 2; ++i) {
-    const float2 pair = {values[2 * i] / scale, values[(2 * i) + 1] / scale};
-    set_element<2>(words, i, __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3));
+  for (int i = 0; i < 2 * kChunk<T>; i += 2) {
+    const int chunk = i / kChunk<T>;
+    const int k = i % kChunk<T>;
+    const float2 pair = {x[chunk][k], x[chunk][k + 1]};
+    set_element<2>(words[chunk], k / 2, __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3));
   }
   return words;
 }
@@ -26,39 +39,42 @@ __device__ __noinline__ Words<kChunk<T> / 4> quantised(Chunk chunk, float scale)
 template <typename T, bool kAligned>
 class Output {
  public:
-  RK_DEVICE Output(const Stream& stream, const Task& task, const Spans& spans, uint32_t head = 0)
-      : head_(task.head + head),
-        cursor_(stream.out,
-                stream.to_cache ? head_ * stream.out.head : task.offset(stream.out, head), spans,
-                size(stream)) {}
+  RK_DEVICE Output(const Stream& stream, const Settings& settings, const Task& task,
+                   const Spans& spans, uint32_t head = 0)
+      : head_(task.head + head) {
+    const View& out = stream.out;
+    const int size = settings.has(Option::kQuantise) ? 1 : sizeof(T);
+    const bool cached = settings.has(Option::kToCache);
+    cursor_ = {out, out.offset(cached ? 0 : task.b, cached ? 0 : task.s, head_), spans, size};
+    block_bytes_ = pinned(cached ? out.batch * size : 0);
+    slot_bytes_ = pinned(cached ? out.token * size : 0);
+    head_bytes_ = pinned(out.head * size);
+  }
 
-  RK_DEVICE void place(const Stream& stream, const Token& token) {
-    wanted_ = token.action != Action::kSkip && (token.cached || !stream.to_cache);
-    if (!stream.to_cache) return;
-    const auto block = static_cast<uint32_t>(token.block);
-    cursor_.advance(stream.out.offset(block, static_cast<uint32_t>(token.slot)), size(stream));
+  RK_DEVICE void aim(const Settings& settings, const Place& place) {
+    wanted_ = place.action != Action::kSkip && (place.cached || !settings.has(Option::kToCache));
+    cursor_.advance((place.block * block_bytes_) + (place.slot * slot_bytes_), 1);
   }
 
   RK_DEVICE bool wanted() const { return wanted_; }
 
-  RK_DEVICE void write(const Stream& stream, const Two<Chunk>& x) {
+  RK_DEVICE void write(const Stream& stream, const Settings& settings, const Two<Chunk>& x) {
     if (!wanted_) return;
-    if (stream.scale) {
-      const float scale = static_cast<const float*>(stream.scale.data)[head_++ * stream.scale.head];
-      cursor_.store(
-          Two<Words<kChunk<T> / 4>>{quantised<T>(x[0], scale), quantised<T>(x[1], scale)});
-      cursor_.advance(stream.out.head, 1);
+    if (settings.has(Option::kQuantise)) {
+      const View& scale = stream.scale;
+      cursor_.store(quantised<T>(x, static_cast<const float*>(scale.data)[head_++ * scale.head]));
     } else {
       cursor_.store(x);
-      cursor_.advance(stream.out.head);
     }
+    cursor_.advance(head_bytes_, 1);
   }
 
  private:
-  RK_DEVICE static int size(const Stream& stream) { return stream.scale ? 1 : sizeof(T); }
-
   uint32_t head_;
   Cursor<T, kAligned> cursor_;
+  int64_t block_bytes_;
+  int64_t slot_bytes_;
+  int64_t head_bytes_;
   bool wanted_ = false;
 };
 

@@ -42,7 +42,43 @@ struct Divisor {
   }
 };
 
+enum class Option : uint8_t {
+  kNorm,
+  kNormLast,
+  kWeighted,
+  kDivide,
+  kRoundBeforeWeight,
+  kUnitOffset,
+  kExactMean,
+  kReadInterleaved,
+  kWriteInterleaved,
+  kInverse,
+  kStepwise,
+  kTiesAway,
+  kToCache,
+  kQuantise,
+  kResidual,
+  kBias,
+  kRoundSum,
+  kSum,
+  kWidened,
+};
+
+// What a stream's arithmetic depends on, small enough to stay in registers.
+struct Settings {
+  uint32_t options = 0;
+  float eps = 0;
+  float mean_factor = 1;  // a row's length, or with kExactMean its exact reciprocal
+
+  RK_HOST_DEVICE bool has(Option option) const {
+    return (options >> static_cast<int>(option) & 1) != 0;
+  }
+  void set(Option option, bool on) { options |= (on ? 1U : 0U) << static_cast<int>(option); }
+};
+
 struct Layout {
+  Settings settings;
+
   // Channels.
   Divisor items;  // of a head
   int rotated_items = 0;
@@ -59,10 +95,10 @@ struct Layout {
   Divisor groups;  // tasks of a token
 
   // The norm. A row is a head, or all heads of a token.
-  int count = 0;            // elements of a row
-  float inverse_count = 0;  // if that is exact; otherwise 0
-  int pitch = 0;            // floats between rows in shared memory
-  Divisor segments;         // of a row; a narrow one counts as 1
+  int count = 0;     // elements of a row
+  int pitch = 0;     // floats between rows in shared memory
+  int units = 0;     // segments of all staged rows, rounded up to a multiple of 4
+  Divisor segments;  // of a row; a narrow one counts as 1
   Divisor width;
   bool vector_weight = false;  // the weight can be read half a chunk at a time
   bool whole_chunks = false;   // no chunk of a row, counted from its start, spans two parts of it
@@ -78,13 +114,15 @@ struct Lookup {
   uint32_t token_step = 0;
   int position_words = 0;  // 32-bit words of an id; 0 if there are none
   int slot_words = 0;
+  bool dense = false;
   Divisor block_size;
 };
 
 struct Plan {
-  Divisor tokens;      // of a batch row
-  uint32_t total = 0;  // tokens of all batch rows
-  uint32_t slab = 0;   // tokens for each blockIdx.y
+  Divisor tokens;              // of a batch row
+  uint32_t total = 0;          // tokens of all batch rows
+  uint32_t slab = 0;           // tokens for each blockIdx.y
+  uint32_t ahead = INT32_MAX;  // tokens between a task and the one that it prefetches
   bool vector_table = false;
   Lookup lookup;
   FaultRecord* faults = nullptr;

@@ -1,8 +1,8 @@
 // The rotation of one item, and the table entries that it needs.
 #pragma once
 
-#include "core/token.h"
 #include "cuda/factors.cuh"
+#include "cuda/token.cuh"
 
 namespace rk::cuda {
 
@@ -66,27 +66,27 @@ class TableRead {
         cos_(address(rotation.cos, task, item)),
         sin_(address(rotation.sin, task, item)) {}
 
-  RK_DEVICE void read(const Plan& plan, const Task& task, const Token& token, const Item& item) {
-    if (!item.rotated || token.action != Action::kRotate) return;
+  RK_DEVICE void read(const Plan& plan, const Place& place, const Item& item) {
+    if (!item.rotated || place.action != Action::kRotate) return;
     const Rotation& rotation = plan.pass.rotation;
-    const Positions& positions = plan.pass.positions;
 #pragma unroll
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
-      const int shift = rotation.full_width ? side * rotation.pairs : 0;
+      const uint32_t shift = rotation.full_width ? side * rotation.pairs : 0;
       if (format.halves) {
-        read_halves(cos[side], cos_, (token.rows[0] * rotation.cos.token) + shift, item);
-        read_halves(sin[side], sin_, (token.rows[0] * rotation.sin.token) + shift, item);
+        read_halves(cos[side], cos_, (place.rows[0] * rotation.cos.token) + shift, item);
+        read_halves(sin[side], sin_, (place.rows[0] * rotation.sin.token) + shift, item);
       } else {
-        gather(cos[side], rotation.cos, shift, positions, task, token, item);
-        gather(sin[side], rotation.sin, shift, positions, task, token, item);
+        gather(cos[side], cos_, rotation.cos, shift, plan.pass.positions, place, item);
+        gather(sin[side], sin_, rotation.sin, shift, plan.pass.positions, place, item);
       }
     }
   }
 
  private:
   RK_DEVICE const char* address(const View& table, const Task& task, const Item& item) const {
+    const int64_t stride = format.halves ? 1 : table.channel;
     return pinned(static_cast<const char*>(table.data) +
-                  (((task.b * table.batch) + item.pairs[0].first) * format.size()));
+                  (((task.b * table.batch) + (item.pairs[0].first * stride)) * format.size()));
   }
 
   RK_DEVICE void read_halves(Factors<kChunk<T>>& factors, const char* first, int64_t row,
@@ -96,16 +96,21 @@ class TableRead {
     factors.read_halves({low, high}, {true, kAligned || item.pairs[1].count > 0}, format.dtype);
   }
 
-  RK_DEVICE static void gather(Factors<kChunk<T>>& factors, const View& table, int shift,
-                               const Positions& positions, const Task& task, const Token& token,
-                               const Item& item) {
-    const auto row = [&](int axis) {
-      return table.offset(task.b, token.rows[axis]) + (shift * table.channel);
-    };
-    const Array<int64_t, kMaxAxes> rows = {row(0), row(1), row(2), row(3)};
-    factors.gather(table, item.pairs, [&](int pair) {
-      const int axis = positions.axes > 1 ? positions.axis_of(pair) : 0;
-      return axis < 2 ? (axis == 0 ? rows[0] : rows[1]) : (axis == 2 ? rows[2] : rows[3]);
+  // Has no branches, so that the loads overlap.
+  RK_DEVICE void gather(Factors<kChunk<T>>& factors, const char* first, const View& table,
+                        uint32_t shift, const Positions& positions, const Place& place,
+                        const Item& item) const {
+    factors.gather(format.dtype, [&](int half, int i) {
+      const Span span = item.pairs[half];
+      const uint32_t pair = kAligned || i < span.count ? span.first + i : item.pairs[0].first;
+      const int axis = positions.axis_of(pair % kMaxMappedPairs);
+      const Words<kMaxAxes>& rows = place.rows;
+      const uint32_t odd = axis == 1 ? rows[1] : rows[3];
+      const uint32_t even = axis == 0 ? rows[0] : rows[2];
+      const uint32_t row = axis % 2 != 0 ? odd : even;
+      const uint32_t column = pair - item.pairs[0].first + shift;
+      return first + (row * (table.token * format.size())) +
+             (column * (table.channel * format.size()));
     });
   }
 
@@ -119,9 +124,9 @@ class Rotor {
  public:
   Rotor() = default;
   template <bool kAligned>
-  RK_DEVICE Rotor(const Rotation& rotation, const Token& token, const Item& item,
-                  const TableRead<T, kAligned, kTables>& read)
-      : rotated_(item.rotated), keep_(token.action == Action::kKeep) {
+  RK_DEVICE Rotor(const Rotation& rotation, const Settings& settings, const Place& place,
+                  const Item& item, const TableRead<T, kAligned, kTables>& read)
+      : rotated_(item.rotated), keep_(place.action == Action::kKeep) {
     if (!rotated_) return;
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
@@ -131,28 +136,28 @@ class Rotor {
         cos_[side] = rounded<T>(cos_[side] * rotation.scale);
         sin_[side] = rounded<T>(sin_[side] * rotation.scale);
       }
-      if (rotation.inverse) sin_[side] = sin_[side] * -1.0F;
-      if (token.action == Action::kPoison) cos_[side] = filled<kChunk<T>>(NAN);
-      if (is_packed(rotation)) {
+      if (settings.has(Option::kInverse)) sin_[side] = sin_[side] * -1.0F;
+      if (place.action == Action::kPoison) cos_[side] = filled<kChunk<T>>(NAN);
+      if (is_packed(settings)) {
         keep_packed(cos_[side]);
         keep_packed(sin_[side]);
       }
     }
   }
 
-  RK_DEVICE Two<Chunk> operator()(const Rotation& rotation, Two<Chunk> x) const {
+  RK_DEVICE Two<Chunk> operator()(const Settings& settings, Two<Chunk> x) const {
     if (!rotated_) return x;
-    if (rotation.read_interleaved) x = unzip<T>(x);
-    if (!keep_) x = is_packed(rotation) ? stepwise(x) : in_fp32(rotation, x);
-    return rotation.write_interleaved ? zip<T>(x) : x;
+    if (settings.has(Option::kReadInterleaved)) x = unzip<T>(x);
+    if (!keep_) x = is_packed(settings) ? stepwise(x) : in_fp32(settings, x);
+    return settings.has(Option::kWriteInterleaved) ? zip<T>(x) : x;
   }
 
  private:
   static constexpr int kSides = kSidesOf<kTables>;
   static constexpr int kLast = kSides - 1;
 
-  RK_DEVICE static bool is_packed(const Rotation& rotation) {
-    return sizeof(T) == 2 && rotation.rounding == Rounding::kStepwise;
+  RK_DEVICE static bool is_packed(const Settings& settings) {
+    return sizeof(T) == 2 && settings.has(Option::kStepwise);
   }
 
   // Stepwise rounding computes on pairs of T, which take the place of the first four floats.
@@ -182,12 +187,11 @@ class Rotor {
     return out;
   }
 
-  RK_DEVICE Two<Chunk> in_fp32(const Rotation& rotation, const Two<Chunk>& x) const {
+  RK_DEVICE Two<Chunk> in_fp32(const Settings& settings, const Two<Chunk>& x) const {
     const Values<T> a = unpack<T>(x[0]);
     const Values<T> b = unpack<T>(x[1]);
     Two<Values<T>> out = {(a * cos_[0]) - (b * sin_[kLast]), (b * cos_[kLast]) + (a * sin_[0])};
-    if (kTables == Tables::kFullWidth && sizeof(T) == 2 &&
-        rotation.rounding == Rounding::kFp32TiesAway) {
+    if (kTables == Tables::kFullWidth && sizeof(T) == 2 && settings.has(Option::kTiesAway)) {
       const auto nudge = [](float value) { return nudged_away(value); };
       out = {each(nudge, out[0]), each(nudge, out[1])};
     }

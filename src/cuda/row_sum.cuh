@@ -63,7 +63,9 @@ class RowSum {
     for (int done = 0; done < 16; done += step) {
       const int first = column + (done / 8 * kPartials) + (done % 8);
       const auto [head, channel] = layout_.width.divide(first);
-      const auto some = terms_(head, Span{channel, max(0, min(step, layout_.count - first))});
+      const auto some = terms_(head, Span{channel, first >= layout_.count ? 0
+                                                   : step == 1            ? 1
+                                                                          : layout_.count - first});
 #pragma unroll
       for (int i = 0; i < 16 * N; ++i) {
         const int k = i % 16;

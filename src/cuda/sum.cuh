@@ -4,6 +4,7 @@
 
 #include "cuda/fold.cuh"
 #include "cuda/item.cuh"
+#include "cuda/pinned.cuh"
 
 namespace rk::cuda {
 
@@ -12,10 +13,10 @@ namespace rk::cuda {
 template <int N>
 class DirectSums {
  public:
-  RK_DEVICE DirectSums(const Layout&, int /*row*/, bool /*leader*/) {}
+  RK_DEVICE DirectSums(const Layout&, int /*row*/, int /*seat*/, const Spans&) {}
 
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Spans&, const Two<Floats<kSize>>& terms, bool /*live*/) {
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/) {
     totals_[n] = fold(terms[0] + terms[1]);
   }
   RK_DEVICE void finish() {}
@@ -30,22 +31,27 @@ template <typename T>
 RK_DEVICE Spans segment_spans(int index, int width) {
   constexpr unsigned kLanes = kPartials / kChunk<T>;
   const int first = (index / kLanes * kSegment) + (index % kLanes * kChunk<T>);
-  return {clipped(first, kChunk<T>, width), clipped(first + kPartials, kChunk<T>, width)};
+  return {until(first, width), until(first + kPartials, width)};
 }
 
 // For a block that holds one wide row by segment_spans(). Terms past the row's end are zero.
 template <int N>
 class SegmentSums {
  public:
-  RK_DEVICE SegmentSums(const Layout& layout, int /*row*/, bool /*leader*/)
-      : segments_(layout.segments.value), pitch_(layout.pitch) {}
+  RK_DEVICE SegmentSums(const Layout& layout, int /*row*/, int /*seat*/, const Spans& spans)
+      : segments_(layout.segments.value), pitch_(layout.pitch), first_(spans[0].first) {
+#pragma unroll
+    for (int n = 0; n < 2 * N; ++n) {
+      if (threadIdx.x < pitch_ - segments_) sums(n)[segments_ + threadIdx.x] = 0;
+    }
+  }
 
+  // `further` counts the channels from the spans to these terms.
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Spans& spans, const Two<Floats<kSize>>& terms, bool /*live*/) {
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/, uint32_t further = 0) {
     const float sum = fold(terms[0] + terms[1]);
-    const unsigned first = spans[0].first;
-    if (first % kSegment == 0 && first / kSegment < segments_) sums(n)[first / kSegment] = sum;
-    if (threadIdx.x < pitch_ - segments_) sums(n)[segments_ + threadIdx.x] = 0;
+    const uint32_t segment = (first_ + further) / kSegment;
+    if (first_ % kSegment == 0 && segment < segments_) sums(n)[segment] = sum;
   }
 
   RK_DEVICE void finish() {
@@ -62,106 +68,114 @@ class SegmentSums {
 
   int segments_;
   int pitch_;
+  uint32_t first_;
   int buffer_ = 0;
   Floats<N> totals_;
 };
 
-// For any layout of rows of up to 64 segments: the terms go through shared memory. The two halves
-// of each eight columns lie in separate planes of a row, so that nobody meets a bank conflict.
-// Rows that are not live hold garbage, and so do their totals.
+// Where a staged row keeps a column. Of each 64, the summing lanes' first four columns come first,
+// and then their other four, so that nobody meets a bank conflict.
+RK_DEVICE uint32_t staged_at(uint32_t column) {
+  return (column & ~63U) | ((column & 4) << 3) | ((column >> 1) & 28) | (column & 3);
+}
+
+// The totals of wide staged rows, a warp for each: they have more than 64 threads.
+RK_DEVICE void add_segments(const Layout& layout, float* sums) {
+  const int segments = layout.segments.value;
+  const int row = threadIdx.x / kWarp;
+  if (row < layout.rows) {
+    Partials partials;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int segment = (threadIdx.x % kSumLanes * 8) + i;
+      partials[i] = segment < segments ? sums[(row * segments) + segment] : 0;
+    }
+    const float sum = fold(partials);
+    if (threadIdx.x % kWarp == 0) sums[layout.units + row] = sum;
+  }
+  __syncthreads();
+}
+
+// For any layout of rows of up to 64 segments: the terms go through shared memory, and eight lanes
+// sum each unit, which is a segment or a narrow row. The units' sums follow the rows, and the
+// totals of wide rows follow those. Rows that are not live hold garbage, and so do their totals.
 template <int N>
 class StagedSums {
  public:
-  // `leader` holds for one thread of each row.
-  RK_DEVICE StagedSums(const Layout& layout, int row, bool leader)
-      : layout_(layout), row_(min(row, layout.rows - 1) * N) {
+  // `seat` counts the threads of a row. The spans count from the start of the row.
+  RK_DEVICE StagedSums(const Layout& layout, int row, int seat, const Spans& spans)
+      : layout_(layout), spans_(spans), pitch_(layout.pitch) {
+    const bool wide = layout.segments.value > 1;
+    const uint32_t unit_floats = wide ? kSegment : pitch_;
+    const uint32_t first_row = min(row, layout.rows - 1) * N;
+    trips_ = pinned(unit_floats / kPartials);
+    units_ = pinned(static_cast<uint32_t>(layout.units));
+    rows_ = pinned_shared(shared_floats() + (first_row * pitch_));
+    sums_ = pinned_shared(shared_floats() + (units_ * unit_floats));
+    total_ = pinned((wide ? units_ : 0) + first_row);
+    if (row >= layout.rows) return;
 #pragma unroll 1
-    for (int column = layout.count; leader && (column & 7) != 0; ++column) {
+    for (int column = layout.count + seat; column < pitch_; column += layout.row_threads.value) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) at(row_ + n, column) = 0;
+      for (int n = 0; n < N; ++n) rows_[(n * pitch_) + staged_at(column)] = 0;
     }
   }
 
-  // The spans count from the start of the row.
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Spans& spans, const Two<Floats<kSize>>& terms, bool live) const {
-    if (!live) return;
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live) const {
+    float* row = rows_ + (n * pitch_);
 #pragma unroll
     for (int i = 0; i < 2 * kSize; i += 4) {
-      const Span span = spans[i / kSize];
+      const Span span = spans_[i / kSize];
       const Floats<kSize>& from = terms[i / kSize];
       const int k = i % kSize;
-      if (span.count >= k + 4 && (kAligned || (span.first & 3) == 0)) {
-        quad(row_ + n, span.first + k) = {from[k], from[k + 1], from[k + 2], from[k + 3]};
-      } else if (!kAligned) {
+      const float4 quad = {from[k], from[k + 1], from[k + 2], from[k + 3]};
+      if constexpr (kAligned) {
+        if (live && span.count > 0)
+          *reinterpret_cast<float4*>(row + staged_at(span.first) + (8 * k)) = quad;
+      } else if (live && span.count >= k + 4 && (span.first & 3) == 0) {
+        *reinterpret_cast<float4*>(row + staged_at(span.first + k)) = quad;
+      } else if (live && span.count > k) {
 #pragma unroll
         for (int j = k; j < k + 4; ++j) {
-          if (j < span.count) at(row_ + n, span.first + j) = from[j];
+          if (j < span.count) row[staged_at(span.first + j)] = from[j];
         }
       }
     }
   }
 
-  // Eight lanes sum each segment. A narrow row counts as one.
   RK_DEVICE void finish() const {
-    const int lane = threadIdx.x % kSumLanes;
-    const int units = N * layout_.rows * layout_.segments.value;
-    const int length = is_wide() ? kSegment : kNarrowWidth;
+    constexpr int kQuads = kPartials / 4;
+    const uint32_t lane = threadIdx.x % kSumLanes;
     __syncthreads();
 #pragma unroll 1
-    for (int first = threadIdx.x / kWarp * 4; first < units; first += blockDim.x / kSumLanes) {
-      const int unit = first + (threadIdx.x / kSumLanes % 4);
-      const auto [row, segment] = layout_.segments.divide(unit);
-      const int start = (segment * kSegment) + (8 * lane);
-      const int end = unit < units ? min(start + length, layout_.count) : 0;
-      const Quad* low = &quad(row, start);
-      Partials partials = {};
+    for (uint32_t unit = threadIdx.x / kSumLanes; unit < units_; unit += blockDim.x / kSumLanes) {
+      const float4* quads =
+          reinterpret_cast<const float4*>(sums_) - ((units_ - unit) * trips_ * kQuads) + lane;
+      Partials partials = joined(quads[0], quads[kSumLanes]);
 #pragma unroll 2
-      for (int column = start; column < end; column += kPartials, low += kSumLanes) {
-        partials = partials + joined(low[0], low[layout_.pitch / 8]);
+      for (uint32_t trip = 1; trip < trips_; ++trip) {
+        quads += kQuads;
+        partials = partials + joined(quads[0], quads[kSumLanes]);
       }
       const float sum = fold(partials);
-      if (lane == 0 && unit < units) (is_wide() ? segment_sums() : totals())[unit] = sum;
+      if (lane == 0) sums_[unit] = sum;
     }
     __syncthreads();
-    if (is_wide()) add_segments();
+    if (N == 1 && total_ >= units_) add_segments(layout_, sums_);
   }
 
-  RK_DEVICE float total(int n) const { return totals()[row_ + n]; }
-
-  RK_DEVICE float& at(int row, unsigned column) const {
-    return shared_floats()[(row * layout_.pitch) + (column / 4 % 2 * (layout_.pitch / 2U)) +
-                           (column / 8 * 4) + (column % 4)];
-  }
+  RK_DEVICE float total(int n) const { return sums_[total_ + n]; }
 
  private:
-  RK_DEVICE bool is_wide() const { return layout_.segments.value > 1; }
-  RK_DEVICE Quad& quad(int row, int column) const {
-    return reinterpret_cast<Quad&>(at(row, column & ~3));
-  }
-  RK_DEVICE float* totals() const { return shared_floats() + (N * layout_.rows * layout_.pitch); }
-  RK_DEVICE float* segment_sums() const { return totals() + (N * layout_.rows); }
-
-  // A warp takes each row. Wide rows have more than 64 threads, so there are warps enough.
-  RK_DEVICE void add_segments() const {
-    static_assert(N <= 2);
-    const int segments = layout_.segments.value;
-    const int row = threadIdx.x / kWarp;
-    if (row < N * layout_.rows) {
-      Partials partials;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int segment = (threadIdx.x % kSumLanes * 8) + i;
-        partials[i] = segment < segments ? segment_sums()[(row * segments) + segment] : 0;
-      }
-      const float sum = fold(partials);
-      if (threadIdx.x % kWarp == 0) totals()[row] = sum;
-    }
-    __syncthreads();
-  }
-
   const Layout& layout_;
-  int row_;
+  Spans spans_;
+  int pitch_;
+  uint32_t trips_;
+  uint32_t units_;
+  uint32_t total_;
+  float* rows_;
+  float* sums_;
 };
 
 }  // namespace rk::cuda

@@ -13,6 +13,11 @@ inline constexpr int kLongestRun = 8;
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
 inline constexpr int kSlabTokens = 512;
 
+// Beyond kLargeBytes of input, threads prefetch what others will load kAheadBytes later. That keeps
+// enough requests in flight however long a thread computes.
+inline constexpr int kLargeBytes = 12 << 20;
+inline constexpr int kAheadBytes = 4 << 20;
+
 // A wide row takes two items a thread from this many threads on, if its launch fills the GPU.
 inline constexpr int kTwoItemThreads = 512;
 

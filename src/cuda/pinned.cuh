@@ -1,0 +1,47 @@
+// Left alone, the compiler moves arithmetic and parameter loads down to their use, which may be
+// after the wait for the previous kernel or inside a loop. There a parameter load stalls for 50
+// cycles or more. pinned() keeps a value in a register from where it is called.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace rk::cuda {
+
+RK_DEVICE uint32_t pinned(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
+RK_DEVICE int64_t pinned(int64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
+// An address in global memory.
+template <typename Element>
+RK_DEVICE Element* pinned(Element* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+RK_DEVICE float* pinned_shared(float* address) {
+#ifdef __CUDA_ARCH__
+  const uint32_t offset = pinned(static_cast<uint32_t>(__cvta_generic_to_shared(address)));
+  address = static_cast<float*>(__cvta_shared_to_generic(offset));
+#endif
+  return address;
+}
+
+RK_DEVICE Settings pinned(const Settings& settings) {
+  const auto pin = [](float value) { return bits_as<float>(pinned(bits_as<uint32_t>(value))); };
+  return {pinned(settings.options), pin(settings.eps), pin(settings.mean_factor)};
+}
+
+}  // namespace rk::cuda

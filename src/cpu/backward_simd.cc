@@ -18,7 +18,6 @@ struct Gradient {
   const Stream& stream;
   const Weights& weights;
   const View& upstream;
-  Address upstream_ahead;
   const View& upstream_sum;
   const WeightTotals& totals;
   int64_t share;
@@ -40,8 +39,8 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
   sum_rows<T, kRegular>(tile.rows, stream.width, dense, products_of, sums);
 
   const float count = term_count(stream);
-  for (int64_t index = 0; index < std::ssize(tile.rows); ++index) {
-    const Row& row = tile.rows[index];
+  for_blocks<kRegular>(tile.rows, stream.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
+    const size_t index = &row - tile.rows.data();
     const Line<T> upstream{static_cast<T*>(row.from), tile.from_stride};
     const Line<T> in = line_of<T>(stream.in, row);
     const Line<T> out = line_of<T>(stream.out, row);
@@ -50,22 +49,23 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
     const WeightTotals& totals = gradient.totals;
     float* total = totals.data == nullptr ? nullptr : totals.at(gradient.share, row.head);
     const float inverse = rms.inverse[index];
-    const Block r = splat(inverse);
-    const Block k = splat(((sums[index] * inverse) * inverse) / count);
-    const Address next = row.next;
-    const Address next_upstream =
-        address_of(line_of<T>(gradient.upstream, row).data) + gradient.upstream_ahead;
-    for_blocks<kRegular>(stream.width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      prefetch<T>(next, i);
-      prefetch<T>(next_upstream, i);
+    const Vec inverses = hn::Set(kF32, inverse);
+    const Vec ks = hn::Set(kF32, ((sums[index] * inverse) * inverse) / count);
+    const void* later = tile.later(row).from;
+    const void* later_upstream = line_of<T>(gradient.upstream, tile.later(row)).data;
+    return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      prefetch<T>(later, i);
+      prefetch<T>(later_upstream, i);
+      const Block r{inverses, inverses};
+      const Block k{ks, ks};
       const Block g = load(upstream, i, extent);
       const Block x = load(in, i, extent);
       Block dx = (weigh(g, i, extent) - (x * k)) * r;
       if (added.data != nullptr) dx = dx + load(added, i, extent);
       store(dx, out, i, extent);
       if (total != nullptr) store(load(total + i) + (g * (x * r)), total + i);
-    });
-  }
+    };
+  });
 }
 
 // Makes the tile's `from` rows g: the upstream gradient, rotated back into `room` if need be.
@@ -78,7 +78,6 @@ void take_upstream(const Stream& stream, const View& upstream, const Rotator& ro
   T* next = static_cast<T*>(room);
   for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
   tile.to_stride = 1;
-  tile.to_ahead = 0;
   rotator.rotate(stream, tile);
   tile.advance();
 }
@@ -104,9 +103,8 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
       const Stream& stream = pass.streams[i];
       const View& upstream = backward.upstream[i];
       walk.begin(stream);
-      const Gradient gradient{
-          stream,    weights[i], upstream, walk.ahead(upstream), backward.upstream_sum,
-          totals[i], index};
+      const Gradient gradient{stream,    weights[i], upstream, backward.upstream_sum,
+                              totals[i], index};
       const bool dense = (stream.rotate || is_dense(upstream)) && is_dense(stream.in) &&
                          is_dense(stream.out) && is_dense(backward.upstream_sum) &&
                          weights[i].dense();

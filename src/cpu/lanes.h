@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <type_traits>
 
 #include "core/pass.h"
@@ -67,14 +68,34 @@ HWY_INLINE void for_blocks(int64_t width, bool dense, const Body& body) {
   }
 }
 
+// The same for every row of a tile, with the body that body_of(row) gives. The tails come last,
+// since a masked store delays any load within its whole width, as the next row's first would be.
+template <bool kRegular, typename BodyOf>
+HWY_INLINE void for_blocks(std::span<const Row> rows, int64_t width, bool dense,
+                           const BodyOf& body_of) {
+  const int64_t first = kRegular ? blocks_within(width) : width;
+  for (const Row& row : rows) for_blocks<kRegular>(first, dense, body_of(row));
+  if constexpr (kRegular) {
+    if (first == width) return;
+    for (const Row& row : rows) body_of(row)(first, Tail{width - first});
+  }
+}
+
 inline constexpr int64_t kCacheLine = 64;
 
 // Fetches the block at channel i of a row that is needed soon. It need not exist.
 template <typename T, int kBlocks = 1>
-HWY_INLINE void prefetch(Address row, int64_t i) {
+HWY_INLINE void prefetch(const void* row, int64_t i) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(row) + (i * sizeof(T));
   for (size_t byte = 0; byte < kBlocks * kBlock * sizeof(T); byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(row + (i * sizeof(T)) + byte));
+    __builtin_prefetch(reinterpret_cast<const void*>(first + byte));
   }
+}
+
+// For the rows that a tile does not list: fetches a little further along.
+template <typename T>
+HWY_INLINE void prefetch_along(Line<T> line, int64_t i) {
+  prefetch<T>(line.data, i + (2 * kKi / static_cast<int64_t>(sizeof(T))));
 }
 
 template <typename T>
@@ -94,8 +115,8 @@ HWY_NOINLINE void copy_channels(const Tile& tile, int64_t begin, int64_t end) {
       continue;
     }
     for (int64_t i = begin; i < end; i += std::max<int64_t>(kBlock, kCacheLine / sizeof(T))) {
-      prefetch<T>(row.next, i);
-      prefetch<T>(address_of(row.to) + tile.to_ahead, i);
+      prefetch<T>(tile.later(row).from, i);
+      prefetch<T>(tile.later(row).to, i);
     }
     std::memcpy(to.data, from.data, (end - begin) * sizeof(T));
   }

@@ -23,8 +23,9 @@ void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
 template <typename T, bool kRegular, typename ValueOf>
 HWY_NOINLINE Rms measure_values(const Stream& stream, const Tile& tile, bool dense,
                                 const ValueOf value_of) {
+  const bool fetch = worth_fetching(stream);
   const auto squares_of = [&](const Row& row) RK_INLINE_LAMBDA {
-    return [value = value_of(row), to = address_of(row.to)](int64_t i, auto extent)
+    return [value = value_of(row), to = fetch ? row.to : row.from](int64_t i, auto extent)
                RK_INLINE_LAMBDA {
                  prefetch<T>(to, i);
                  const Block x = value(i, extent);
@@ -68,9 +69,13 @@ struct Added {
   HWY_INLINE Block operator()(int64_t i, Extent extent) const {
     Block z = load(from, i, extent);
     if (residual.data == nullptr) return z;
+    prefetch_along(residual, i);
     z = z + load(residual, i, extent);
     if (bias.data != nullptr) z = z + load(bias, i, extent);
-    if (sum.data != nullptr) store(z, sum, i, extent);
+    if (sum.data != nullptr) {
+      prefetch_along(sum, i);
+      store(z, sum, i, extent);
+    }
     return round ? round_to<T>(z) : z;
   }
 };
@@ -109,38 +114,39 @@ class RmsDivider {
   Vec least_;
 };
 
-// The two flags are constants in the kernels that most calls use.
+// Gives the function that scales one block of a row. The two flags are constants in the kernels
+// that most calls use.
 template <typename T, WeightKind kKind>
-HWY_INLINE void scale_row(const Row& row, int64_t width, bool dense, float rms, float inverse,
-                          auto divide, auto round, const auto value, const Weigh<T, kKind> weigh,
-                          const auto put) {
-  const Block factors = splat(inverse);
-  const RmsDivider divided(rms, inverse);
-  const Address next = row.next;
-  for_blocks<weigh.kRegular>(width, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-    prefetch<T>(next, i);
+HWY_INLINE auto scaler(const Tile& tile, const Row& row, const Rms& rms, auto divide, auto round,
+                       const auto value, const Weigh<T, kKind> weigh, const auto put) {
+  const size_t r = &row - tile.rows.data();
+  const Vec inverse = hn::Set(kF32, rms.inverse[r]);
+  const RmsDivider divided(rms.value[r], rms.inverse[r]);
+  const void* later = tile.later(row).from;
+  return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    prefetch<T>(later, i);
     Block unit = value(i, extent);
     if (divide) {
       unit = divided(unit);
     } else {
-      unit = unit * factors;
+      unit = unit * Block{inverse, inverse};
     }
     if (round) unit = round_to<T>(unit);
     put(weigh(unit, i, extent), i, extent);
-  });
+  };
 }
 
 template <typename T, WeightKind kKind>
-HWY_NOINLINE void scale_plain(int64_t width, bool dense, auto divide, auto round,
-                              const Weights weights, const Tile& tile, const Rms& rms) {
-  const std::span<const Row> rows = tile.rows;
-  for (size_t r = 0; r < rows.size(); ++r) {
-    const Row& row = rows[r];
-    const Line<T> to{static_cast<T*>(row.to), tile.to_stride};
-    scale_row(row, width, dense, rms.value[r], rms.inverse[r], divide, round,
-              Plain<T>{{static_cast<T*>(row.from), tile.from_stride}}, weights.of<T, kKind>(row),
-              [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA { store(v, to, i, extent); });
-  }
+HWY_NOINLINE void scale_plain(int64_t width, auto divide, auto round, const Weights weights,
+                              const Tile& shared_tile, const Rms& rms) {
+  const Tile tile = shared_tile;  // which no store can then change
+  for_blocks<true>(tile.rows, width, true, [&](const Row& row) RK_INLINE_LAMBDA {
+    const Line<T> to{static_cast<T*>(row.to)};
+    return scaler(tile, row, rms, divide, round, Plain<T>{{static_cast<T*>(row.from)}},
+                  weights.of<T, kKind>(row),
+                  [to](Block v, int64_t i, auto extent)
+                      RK_INLINE_LAMBDA { store(v, to, i, extent); });
+  });
 }
 
 bool is_dense(const Extras& extras) {
@@ -154,8 +160,8 @@ template <typename T, WeightKind kKind>
 HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, bool dense,
                                     const Weights& weights, const Tile& tile, const Rms& rms) {
   const DType dtype = is_compute_type(stream.out.dtype) ? stream.out.dtype : kDType<T>;
-  for (size_t r = 0; r < tile.rows.size(); ++r) {
-    const Row& row = tile.rows[r];
+  constexpr bool kRegular = Weigh<T, kKind>::kRegular;
+  for_blocks<kRegular>(tile.rows, stream.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
     const AnyLine to({.data = row.to, .channel = tile.to_stride, .dtype = dtype}, 0);
     const Line<float> widened = line_of<float>(extras.widened, row);
     const auto put = [to, widened](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
@@ -165,12 +171,13 @@ HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, 
         store(v, to.as<T>(), i, extent);
         v = round_to<T>(v);
       }
-      if (widened.data != nullptr) store(reorder<T, float>(v), widened, i, extent);
+      if (widened.data == nullptr) return;
+      prefetch_along(widened, i);
+      store(reorder<T, float>(v), widened, i, extent);
     };
-    scale_row(row, stream.width, dense, rms.value[r], rms.inverse[r], stream.norm.divide,
-              stream.norm.round_before_weight, Added<T>(row, tile.from_stride, extras, true),
-              weights.of<T, kKind>(row), put);
-  }
+    return scaler(tile, row, rms, stream.norm.divide, stream.norm.round_before_weight,
+                  Added<T>(row, tile.from_stride, extras, true), weights.of<T, kKind>(row), put);
+  });
 }
 
 template <typename T>
@@ -192,7 +199,7 @@ void finish(const Stream& stream, const Extras& extras, const Weights& weights, 
       constexpr bool kRounds = !kIsFloat<T> && kKind != WeightKind::kNone;
       with_flag(norm.divide, [&](auto divide) HWY_ATTR {
         with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
-          scale_plain<T, kKind>(stream.width, dense, divide, round, weights, tile, rms);
+          scale_plain<T, kKind>(stream.width, divide, round, weights, tile, rms);
         });
       });
     }

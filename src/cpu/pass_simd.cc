@@ -49,12 +49,11 @@ HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
                                stream.out.offset(token.block, token.slot, row.head),
                            stream.out.channel};
     const Block scale = splat(scales == nullptr ? 1 : scales[row.head * stream.scale.head]);
-    const Address next = row.next;
-    const Address next_to = address_of(to.data) + stream.out.token;
+    const Row later = tile.later(row);
     for_blocks<kRegular>(stream.width, dense,
                          [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
-                           prefetch<T>(next, i);
-                           prefetch<uint8_t>(next_to, i);
+                           prefetch<T>(later.from, i);
+                           prefetch<uint8_t>(later.to, i);
                            const Block v = load(from, i, extent) / scale;
                            if constexpr (std::is_same_v<Extent, Whole>) {
                              store_fp8<T>(v, to.data + i);
@@ -84,7 +83,6 @@ class StreamStages {
       std::byte* next = between_;
       for (Row& row : tile.rows) row.to = std::exchange(next, next + row_bytes);
       tile.to_stride = 1;
-      tile.to_ahead = 0;
     }
     bool started = false;
     const auto next_stage = [&]() -> const Tile& {

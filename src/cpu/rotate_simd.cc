@@ -151,46 +151,44 @@ struct Arithmetic {
   }
 };
 
-// Rotates channels [offset, offset + 2 * pairs) of the rows whose token rotates.
+// Rotates channels [offset, offset + 2 * pairs) of each row.
 template <typename T, Rounding kRounding, bool kInterleaved, bool kRegular>
-HWY_NOINLINE void rotate_rows(const Tile& tile, int64_t offset, int64_t pairs, bool full_width) {
+HWY_NOINLINE void rotate_rows(const Tile& shared_tile, int64_t offset, int64_t pairs,
+                              bool full_width) {
+  const Tile tile = shared_tile;  // which no store can then change
   using Math = Arithmetic<T, kRounding>;
   const int64_t from_stride = kRegular ? 1 : tile.from_stride;
   const int64_t to_stride = kRegular ? 1 : tile.to_stride;
   const bool dense = tile.dense();
-  const Address to_ahead = tile.to_ahead;
   const int64_t second = full_width ? 2 * kBlock : 0;
-  for (const Row& row : tile.rows) {
-    if (HWY_UNLIKELY(row.place->token.action != Action::kRotate)) continue;
+  const int64_t floats_per_pair = full_width ? 4 : 2;
+  const auto rotation_of = [&](const Row& row) RK_INLINE_LAMBDA {
     const Line<T> from = Line<T>{static_cast<T*>(row.from), from_stride} + offset;
     const Line<T> to = Line<T>{static_cast<T*>(row.to), to_stride} + offset;
-    const Address next = row.next + (offset * sizeof(T));
-    const Address next_to = address_of(to.data) + to_ahead;
+    const void* later_from = tile.later(row).from;
+    const void* later_to = tile.later(row).to;
     const float* table = row.place->table;
-    if constexpr (kInterleaved) {
-      for_blocks<kRegular>(2 * pairs, dense, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
-        prefetch<T>(next, i);
-        prefetch<T>(next_to, i);
-        const Block x = load(from, i, extent);
-        const Block y = Math::product(x, load(table + (2 * i))) +
-                        Math::product(swap_neighbours<T>(x), load(table + (2 * i) + kBlock));
+    return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      constexpr int kBlocks = kInterleaved ? 1 : 2;
+      prefetch<T, kBlocks>(later_from, offset + (kBlocks * i));
+      prefetch<T, kBlocks>(later_to, offset + (kBlocks * i));
+      const Block a = load(from, i, extent);
+      const float* first = table + (i * (kInterleaved ? 2 : floats_per_pair));
+      if constexpr (kInterleaved) {
+        const Block y = Math::product(a, load(first)) +
+                        Math::product(swap_neighbours<T>(a), load(first + kBlock));
         store(Math::result(y), to, i, extent);
-      });
-    } else {
-      for_blocks<kRegular>(pairs, dense, [&](int64_t j, auto extent) RK_INLINE_LAMBDA {
-        prefetch<T, 2>(next, 2 * j);
-        prefetch<T, 2>(next_to, 2 * j);
-        const Block a = load(from, j, extent);
-        const Block b = load(from + pairs, j, extent);
-        const Block new_a = Math::product(a, load(table)) - Math::product(b, load(table + kBlock));
-        table += second;
-        const Block new_b = Math::product(b, load(table)) + Math::product(a, load(table + kBlock));
-        table += 2 * kBlock;
-        store(Math::result(new_a), to, j, extent);
-        store(Math::result(new_b), to + pairs, j, extent);
-      });
-    }
-  }
+      } else {
+        const Block b = load(from + pairs, i, extent);
+        const Block new_a = Math::product(a, load(first)) - Math::product(b, load(first + kBlock));
+        const Block new_b = Math::product(b, load(first + second)) +
+                            Math::product(a, load(first + second + kBlock));
+        store(Math::result(new_a), to, i, extent);
+        store(Math::result(new_b), to + pairs, i, extent);
+      }
+    };
+  };
+  for_blocks<kRegular>(tile.rows, kInterleaved ? 2 * pairs : pairs, dense, rotation_of);
 }
 
 template <typename T, Rounding kRounding>
@@ -235,6 +233,19 @@ HWY_INLINE void regroup(Line<T> from, T* HWY_RESTRICT to, int64_t pairs, bool to
 }
 
 template <typename T>
+void rotate_all(const Rotation& rotation, const Tile& tile, int64_t offset) {
+  if constexpr (!kIsFloat<T>) {
+    if (rotation.rounding == Rounding::kStepwise) {
+      return choose_and_rotate_rows<T, Rounding::kStepwise>(rotation, tile, offset);
+    }
+    if (rotation.rounding == Rounding::kFp32TiesAway) {
+      return choose_and_rotate_rows<T, Rounding::kFp32TiesAway>(rotation, tile, offset);
+    }
+  }
+  choose_and_rotate_rows<T, Rounding::kFp32>(rotation, tile, offset);
+}
+
+template <typename T>
 void rotate_tile(const Rotation& rotation, const Stream& stream, Tile tile, T* room,
                  bool any_kept) {
   const int64_t begin = stream.offset;
@@ -249,19 +260,15 @@ void rotate_tile(const Rotation& rotation, const Stream& stream, Tile tile, T* r
     }
     tile.from_stride = 1;
   }
-  for (size_t r = 0; any_kept && r < tile.rows.size(); ++r) {
-    if (tile.rows[r].place->token.action == Action::kRotate) continue;
-    copy_channels<T>({tile.rows.subspan(r, 1), tile.from_stride, tile.to_stride}, begin, end);
-  }
-  if constexpr (!kIsFloat<T>) {
-    if (rotation.rounding == Rounding::kStepwise) {
-      return choose_and_rotate_rows<T, Rounding::kStepwise>(rotation, tile, begin);
-    }
-    if (rotation.rounding == Rounding::kFp32TiesAway) {
-      return choose_and_rotate_rows<T, Rounding::kFp32TiesAway>(rotation, tile, begin);
+  if (!any_kept) return rotate_all<T>(rotation, tile, begin);
+  for (Row& row : tile.rows) {
+    const Tile single{{&row, 1}, tile.from_stride, tile.to_stride, tile.distance};
+    if (row.place->token.action == Action::kRotate) {
+      rotate_all<T>(rotation, single, begin);
+    } else {
+      copy_channels<T>(single, begin, end);
     }
   }
-  choose_and_rotate_rows<T, Rounding::kFp32>(rotation, tile, begin);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <utility>
 
 namespace rk::cpu {
 namespace {
@@ -10,10 +11,11 @@ namespace {
 constexpr int64_t kTileBytes = 4 * kKi;
 constexpr int64_t kTableFloats = 4 * kKi;
 constexpr int64_t kMostPlaces = 32;
-constexpr int64_t kMostTilesAhead = 4;
 
-void* element_at(const View& view, int64_t offset) {
-  return static_cast<char*>(view.data) + (offset * element_size(view));
+// By way of an integer, since the result may lie outside the tensor.
+void* element_at(const View& view, void* base, int64_t offset) {
+  const auto bytes = static_cast<uintptr_t>(offset) * element_size(view);
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes);
 }
 
 }  // namespace
@@ -42,7 +44,8 @@ Walk::Walk(const Pass& pass, const Share& share, int64_t table_floats, Scratch& 
   }
   int64_t rows = 0;
   for (int i = 0; i < pass.stream_count; ++i) rows = std::max(rows, tile_capacity(pass.streams[i]));
-  rows_ = scratch.take<Row>(rows);
+  rows_ = scratch.take<Row>(2 * rows);
+  other_rows_ = rows_ + rows;
   firsts_ = {scratch.take<Row>(places), 0};
 }
 
@@ -74,48 +77,57 @@ void Walk::begin(const Stream& stream) {
   token_ = 0;
   head_ = heads_.begin;
 
-  const int64_t heads = std::max<int64_t>(heads_.end - heads_.begin, 1);
-  tokens_ahead_ = 0;
-  heads_ahead_ = 0;
-  if (head_major_) {
-    heads_ahead_ = 1;
-  } else if (heads > kMostTilesAhead * capacity_) {
-    heads_ahead_ = capacity_;
-  } else {
-    tokens_ahead_ = (capacity_ + heads - 1) / heads;
-  }
-
-  const Address in_ahead = ahead(in);
   size_t count = 0;
   Row* firsts = firsts_.data();
   for (const Place& place : places_) {
     const Token& token = place.token;
     if (token.action == Action::kSkip || (stream.to_cache && !token.cached)) continue;
-    void* from = element_at(in, in.offset(place.b, place.s));
+    void* from = element_at(in, in.data, in.offset(place.b, place.s));
     void* to = element_at(
-        out, stream.to_cache ? out.offset(token.block, token.slot) : out.offset(place.b, place.s));
-    firsts[count++] = {from, to, address_of(from) + in_ahead, &place, 0};
+        out, out.data,
+        stream.to_cache ? out.offset(token.block, token.slot) : out.offset(place.b, place.s));
+    firsts[count++] = {from, to, &place, 0};
   }
   firsts_ = {firsts, count};
-}
-
-Address Walk::ahead(const View& view) const {
-  return static_cast<Address>(view.offset(0, tokens_ahead_, heads_ahead_)) * element_size(view);
+  upcoming_ = list(rows_);
 }
 
 Tile Walk::next_tile() {
+  const View& in = stream_->in;
+  const View& out = stream_->out;
+  Tile tile{upcoming_, in.channel, out.channel};
+  if (upcoming_.empty()) return tile;
+  std::swap(rows_, other_rows_);
+  std::span<Row> later = upcoming_ = list(rows_);
+  if (!worth_fetching(*stream_)) return tile;
+  if (later.empty()) {
+    if (share_.tokens.begin == share_.tokens.end) return tile;
+    // The next tokens are not located yet, but most likely follow these.
+    token_ = 0;
+    head_ = heads_.begin;
+    later = list(rows_);
+    for (Row& row : later) {
+      row.from = element_at(in, row.from, std::ssize(places_) * in.token);
+      if (!stream_->to_cache) row.to = element_at(out, row.to, std::ssize(places_) * out.token);
+    }
+  }
+  for (size_t i = later.size(); i < tile.rows.size(); ++i) rows_[i] = tile.rows[i];
+  tile.distance = rows_ - other_rows_;
+  return tile;
+}
+
+std::span<Row> Walk::list(Row* rows) {
   const Stream& stream = *stream_;
   const int64_t in_step = stream.in.head * element_size(stream.in);
   const int64_t out_step = stream.out.head * element_size(stream.out);
   const auto row_of = [=](const Row first, int64_t head) {
     return Row{static_cast<char*>(first.from) + (head * in_step),
-               static_cast<char*>(first.to) + (head * out_step), first.next + (head * in_step),
-               first.place, head};
+               static_cast<char*>(first.to) + (head * out_step), first.place, head};
   };
   const Row* firsts = firsts_.data();
   const int64_t tokens = std::ssize(firsts_);
-  Row* row = rows_;
-  Row* const end = rows_ + capacity_;
+  Row* row = rows;
+  Row* const end = rows + capacity_;
   while (row < end && token_ < tokens && head_ < heads_.end) {
     const int64_t token = token_;
     const int64_t head = head_;
@@ -138,7 +150,7 @@ Tile Walk::next_tile() {
       }
     }
   }
-  return {{rows_, row}, stream.in.channel, stream.out.channel, ahead(stream.out)};
+  return {rows, row};
 }
 
 }  // namespace rk::cpu

@@ -49,16 +49,10 @@ struct Place {
   float* table = nullptr;  // room for the token's cosines and sines
 };
 
-// An address that may lie outside every tensor.
-using Address = uintptr_t;
-
-inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
-
 // One head of one token.
 struct Row {
-  void* from;    // the row's latest values
-  void* to;      // where the next stage puts them
-  Address next;  // an input row of a later tile
+  void* from;  // the row's latest values
+  void* to;    // where the next stage puts them
   const Place* place;
   int64_t head;
 
@@ -69,8 +63,11 @@ struct Tile {
   std::span<Row> rows;
   int64_t from_stride = 1;  // between channels
   int64_t to_stride = 1;
-  Address to_ahead = 0;  // from a row's `to` to that of a later tile
+  int64_t distance = 0;  // from each row to its later one
 
+  // The row that is worked on one tile later, whose memory is worth fetching now. It need not
+  // exist.
+  const Row& later(const Row& row) const { return (&row)[distance]; }
   bool dense() const { return from_stride == 1 && to_stride == 1; }
 
   // Makes one stage's results the next one's input.
@@ -85,6 +82,9 @@ inline constexpr int64_t kTileRows = 32;
 
 int64_t tile_capacity(const Stream& stream);
 
+// A longer row would leave the cache again before its turn came.
+inline bool worth_fetching(const Stream& stream) { return stream.width <= 64 * kKi; }
+
 class Walk {
  public:
   // `table_floats` is how much room each token's table needs.
@@ -95,27 +95,28 @@ class Walk {
 
   // Starts on one stream of those tokens.
   void begin(const Stream& stream);
-  // The distance from a row of `view` to one that is reached a tile or two later.
-  Address ahead(const View& view) const;
   // Its rows go from the stream's `in` to its `out`. They are empty at the end.
   Tile next_tile();
 
  private:
+  // Lists the stream's next rows.
+  std::span<Row> list(Row* rows);
+
   const Pass& pass_;
   Share share_;
   int64_t b_ = 0;
   int64_t s_ = 0;
   std::span<Place> room_;
   std::span<Place> places_;
-  Row* rows_ = nullptr;
+  Row* rows_ = nullptr;  // one tile
+  Row* other_rows_ = nullptr;
 
   // The current stream. `firsts_` has the row of head 0 for each token that is written.
   const Stream* stream_ = nullptr;
   std::span<Row> firsts_;
   Interval heads_;
   int64_t capacity_ = 0;
-  int64_t tokens_ahead_ = 0;
-  int64_t heads_ahead_ = 0;
+  std::span<Row> upcoming_;
   bool head_major_ = false;
   int64_t token_ = 0;
   int64_t head_ = 0;

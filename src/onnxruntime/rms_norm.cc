@@ -1,6 +1,7 @@
 // rms_norm(x, weight?, residual?) -> y, sum?
 
 #include "onnxruntime/operator.h"
+#include "onnxruntime/view.h"
 
 namespace rk::ort {
 namespace {
@@ -33,20 +34,15 @@ class RmsNorm final : public Kernel {
                           .sum = residual != nullptr ? run.allocate(1, shape) : nullptr};
     args.norm.weight = run.input(kWeight);
 
-    int64_t runs[2] = {1, width_};
-    DLTensor x, out;
+    View views[2];
     if (width_ > 0) {
       require(residual == nullptr, "width must be 0 with a residual, got ", width_);
       require(!shape.empty() && shape.back() % width_ == 0,
               "the last axis of x must be a multiple of width ", width_, ", got ", Sizes{shape});
-      for (const int64_t size : shape) runs[0] *= size;
-      runs[0] /= width_;
-      x = *args.x;
-      out = *args.out;
-      x.ndim = out.ndim = 2;
-      x.shape = out.shape = runs;
-      args.x = &x;
-      args.out = &out;
+      int64_t values = 1;
+      for (const int64_t size : shape) values *= size;
+      args.x = views[0].set(*args.x, {values / width_, width_}, {width_, 1});
+      args.out = views[1].set(*args.out, {values / width_, width_}, {width_, 1});
     }
     check(rk_rms_norm(&args, run.context()));
   }

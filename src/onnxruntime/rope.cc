@@ -1,9 +1,9 @@
 // rope(q, cos, sin, position_ids?, q_weight?, k?, k_weight?, v?, past_key?, past_value?)
 //   -> q, k or present_key?, present_value?
 
-#include <algorithm>
-
 #include "onnxruntime/operator.h"
+#include "onnxruntime/past.h"
+#include "onnxruntime/view.h"
 
 namespace rk::ort {
 namespace {
@@ -48,36 +48,15 @@ struct Extent {
 
 constexpr size_t rank(Layout layout) { return layout == Layout::kBSH ? 3 : 4; }
 
-// A tensor with sizes and strides of its own.
-class View {
- public:
-  const DLTensor* set(const DLTensor& tensor, std::initializer_list<int64_t> shape,
-                      std::initializer_list<int64_t> strides, int64_t first = 0) {
-    std::ranges::copy(shape, shape_);
-    std::ranges::copy(strides, strides_);
-    tensor_ = tensor;
-    tensor_.ndim = static_cast<int32_t>(shape.size());
-    tensor_.shape = shape_;
-    tensor_.strides = strides_;
-    tensor_.byte_offset = first * tensor.dtype.bits / 8;
-    return &tensor_;
-  }
-
-  // As [batch, tokens, heads, width]. A head-major tensor may hold `before` earlier tokens.
-  const DLTensor* set(const DLTensor& tensor, Layout layout, const Extent<int64_t>& e,
-                      int64_t before = 0) {
-    const int64_t total = before + e.tokens;
-    const int64_t token = layout == Layout::kBNSD ? e.width : e.heads * e.width;
-    const int64_t head = layout == Layout::kBNSD ? total * e.width : e.width;
-    return set(tensor, {e.batch, e.tokens, e.heads, e.width},
-               {total * e.heads * e.width, token, head, 1}, before * token);
-  }
-
- private:
-  DLTensor tensor_;
-  int64_t shape_[4];
-  int64_t strides_[4];
-};
+// As [batch, tokens, heads, width]. A head-major tensor may hold `before` earlier tokens.
+const DLTensor* by_token(View& view, const DLTensor& tensor, Layout layout,
+                         const Extent<int64_t>& e, int64_t before = 0) {
+  const int64_t total = before + e.tokens;
+  const int64_t token = layout == Layout::kBNSD ? e.width : e.heads * e.width;
+  const int64_t head = layout == Layout::kBNSD ? total * e.width : e.width;
+  return view.set(tensor, {e.batch, e.tokens, e.heads, e.width},
+                  {total * e.heads * e.width, token, head, 1}, before * token);
+}
 
 class Rope final : public Kernel {
  public:
@@ -112,33 +91,29 @@ class Rope final : public Kernel {
     rk_rope_args fresh{.rotation = rotation_};
     rk_operand* const operands[] = {&fresh.q, &fresh.k, &fresh.v};
     rk_norm norms[] = {norm_, norm_};
-    View views[3][4];
-    rk_operand earlier[3] = {};
+    View views[3][2];
+    Growth growths[3];
     for (size_t i = 0; i < std::size(kOperands); ++i) {
       const Operand& operand = kOperands[i];
       const DLTensor* in = run.input(operand.input);
       if (in == nullptr) continue;
       const Extent<int64_t> e = extent_of(*in, operand.name);
       const DLTensor* past = operand.past != kInputs ? run.input(operand.past) : nullptr;
-      const int64_t before = past != nullptr ? cached_tokens(*past, e, operand.name) : 0;
+      const int64_t before = past != nullptr && past->ndim == 4 ? past->shape[2] : 0;
       const auto shape = Extent{e.batch, before + e.tokens, e.heads, e.width}.shape(to_);
       const DLTensor& out = *run.allocate(i, {shape.data(), rank(to_)});
-      *operands[i] = {views[i][0].set(*in, from_, e), views[i][1].set(out, to_, e, before)};
+      if (past != nullptr) growths[i] = checked_growth(operand.name, *past, out);
+      *operands[i] = {by_token(views[i][0], *in, from_, e),
+                      by_token(views[i][1], out, to_, e, before)};
       if (normalise_ && operand.weight != kInputs) {
         norms[i].weight = run.input(operand.weight);
         operands[i]->norm = &norms[i];
-      }
-      if (before > 0) {
-        // Each head's earlier tokens as a batch row, so that the copy walks memory in order.
-        const auto rows = {e.batch * e.heads, before, int64_t{1}, width_};
-        earlier[i] = {views[i][2].set(*past, rows, {before * width_, width_, width_, 1}),
-                      views[i][3].set(out, rows, {shape[2] * width_, width_, width_, 1})};
       }
     }
     View tables[3];
     set_tables(run, *fresh.q.in, fresh.rotation, tables);
     check(rk_rope(&fresh, run.context()));
-    copy(earlier[1], earlier[2], run);
+    copy_past(growths[1], growths[2], run);
   }
 
  private:
@@ -173,13 +148,6 @@ class Rope final : public Kernel {
     return from_ == Layout::kBSND ? Extent{s[0], s[1], s[2], s[3]} : Extent{s[0], s[2], s[1], s[3]};
   }
 
-  static int64_t cached_tokens(const DLTensor& past, const Extent<int64_t>& e, const char* name) {
-    const Shape s = shape_of(past);
-    require(s.size() == 4 && s[0] == e.batch && s[1] == e.heads && s[3] == e.width, "the past of ",
-            name, " must be [", e.batch, ", ", e.heads, ", any, ", e.width, "], got ", Sizes{s});
-    return s[2];
-  }
-
   // Only the first rotary_dim / 2 columns are read, so tables with repeated halves need no Slice.
   void set_tables(const Run& run, const DLTensor& q, rk_rotation& rotation, View* views) const {
     const DLTensor* positions = run.input(kPositions);
@@ -207,19 +175,6 @@ class Rope final : public Kernel {
     require(positions->ndim == 0 || (positions->ndim == 1 && positions->shape[0] == 1),
             "position_ids must be [batch, tokens] or one start, got ", Sizes{shape_of(*positions)});
     rotation.positions.starts = views[2].set(*positions, {1}, {1});
-  }
-
-  // A pass without tables copies. Keys and values share one, if they are as many.
-  static void copy(const rk_operand& keys, const rk_operand& values, const Run& run) {
-    if (keys.in != nullptr && values.in != nullptr &&
-        std::ranges::equal(shape_of(*keys.in), shape_of(*values.in))) {
-      const rk_rope_args both{.q = keys, .k = values, .rotation = {.pairing = RK_PAIRING_NONE}};
-      return check(rk_rope(&both, run.context()));
-    }
-    for (const rk_operand& operand : {keys, values}) {
-      const rk_rope_args one{.q = operand, .rotation = {.pairing = RK_PAIRING_NONE}};
-      if (operand.in != nullptr) check(rk_rope(&one, run.context()));
-    }
   }
 
   rk_norm norm_;

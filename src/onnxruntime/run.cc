@@ -12,14 +12,14 @@ Run::Run(const OrtApi& api, OrtKernelContext* node, rk_error_sink* errors, uint3
     : api_(api),
       node_(node),
       context_{.parallel_for = parallel_for, .pool = this, .errors = errors} {
-  if (errors != nullptr) check(api, api.KernelContext_GetGPUComputeStream(node, &context_.stream));
+  if (on_gpu()) check(api, api.KernelContext_GetGPUComputeStream(node, &context_.stream));
   size_t count = 0;
   check(api, api.KernelContext_GetInputCount(node, &count));
   for (size_t i = 0; i < count; ++i) {
     const OrtValue* value = nullptr;
     check(api, api.KernelContext_GetInput(node, i, &value));
     if (value == nullptr) continue;
-    tensors_[i] = describe(value, errors != nullptr && (host_inputs >> i & 1) == 0);
+    tensors_[i] = describe(value, on_gpu() && (host_inputs >> i & 1) == 0);
     inputs_[i] = &tensors_[i];
   }
 }
@@ -28,10 +28,10 @@ const DLTensor* Run::allocate(size_t index, Shape shape) {
   OrtValue* value = nullptr;
   check(api_, api_.KernelContext_GetOutput(node_, index, shape.data(), shape.size(), &value));
   require(value != nullptr, "with these inputs the node must have output ", index);
-  return &(tensors_[kMaxInputs + index] = describe(value, context_.errors != nullptr));
+  return &(tensors_[kMaxInputs + index] = describe(value, on_gpu()));
 }
 
-DLTensor Run::describe(const OrtValue* value, bool on_gpu) const {
+DLTensor Run::describe(const OrtValue* value, bool on_device) const {
   ElementType type{};
   const int64_t* shape = nullptr;
   size_t rank = 0;
@@ -39,7 +39,7 @@ DLTensor Run::describe(const OrtValue* value, bool on_gpu) const {
   DLDevice device{kDLCPU, 0};
   check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &rank));
   check(api_, api_.GetTensorData(value, &data));
-  if (on_gpu) {
+  if (on_device) {
     const OrtMemoryInfo* memory = nullptr;
     device.device_type = kDLCUDA;
     check(api_, api_.GetTensorMemoryInfo(value, &memory));

@@ -36,9 +36,10 @@ class Run {
   const DLTensor* allocate(size_t index, Shape shape);
 
   const rk_context* context() const { return &context_; }
+  bool on_gpu() const { return context_.errors != nullptr; }
 
  private:
-  DLTensor describe(const OrtValue* value, bool on_gpu) const;
+  DLTensor describe(const OrtValue* value, bool on_device) const;
   static void parallel_for(void* run, int64_t count, void (*task)(void*, int64_t), void* closure);
 
   const OrtApi& api_;

@@ -137,6 +137,20 @@ def test_a_past_of_another_shape_is_refused():
         run(open_session(build(FULL, inputs, ["y", "keys", "values"])), inputs)
 
 
+def test_a_present_that_is_bound_over_its_past_is_refused():
+    inputs = full_inputs(np.float32, 1, 3, 5)
+    session = open_session(build(FULL, inputs, ["y", "keys", "values"]))
+    binding, shared = session.io_binding(), floats(1, 3, 8, 64)
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_input("past_k", "cpu", 0, np.float32, (1, 3, 5, 64), shared.ctypes.data)
+    binding.bind_output("keys", "cpu", 0, np.float32, shared.shape, shared.ctypes.data)
+    before = shared.copy()
+    with pytest.raises(Exception, match="past of k must not share memory with its present"):
+        session.run_with_iobinding(binding)
+    assert_same_bits(shared, before)
+
+
 def test_shapes_are_inferred_and_never_guessed():
     inputs = full_inputs(np.float32, 2, 3, 5)
     dynamic = {name: {0: "b", 1: "s"} for name in ("q", "k", "v", "ids")}

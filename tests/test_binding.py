@@ -241,6 +241,22 @@ def test_arrays_made_by_a_property_live_through_the_call():
     assert_same_bits(rk.rope(ONES, None, Fresh())[0], 2 * ONES)
 
 
+def test_changed_and_overridden_fields_are_seen():
+    class Doubled(rk.Table):
+        pass
+
+    ones, zeros = np.ones((3, 8), np.float32), np.zeros((3, 8), np.float32)
+    table = Doubled(ones, zeros)
+    for factor in (1, 3):
+        table.cos = factor * ones
+        assert_same_bits(rk.rope(ONES, None, table)[0], factor * ONES)
+    Doubled.cos = property(lambda _: 2 * ones)
+    assert_same_bits(rk.rope(ONES, None, table)[0], 2 * ONES)
+    del table.sin
+    with pytest.raises(TypeError, match="table must be"):
+        rk.rope(ONES, None, table)
+
+
 def test_a_million_calls_do_not_grow_the_process(device):
     def resident_bytes():
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096

@@ -14,7 +14,7 @@ Rounding: TypeAlias = Literal["fp32", "stepwise"]
 BadPosition: TypeAlias = Literal["error", "keep"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Norm:
     """An RMS norm: by default `(x * (1 / rms)) * weight` for each head, before the rotation.
 
@@ -37,7 +37,7 @@ class Norm:
     after_rotation: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Positions:
     """Positions that are more than one id for each token. Arrays are int32 or int64.
 
@@ -55,7 +55,7 @@ class Positions:
     cu_seqlens: Array | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Cache:
     """Where `rope_append` writes k and v.
 

@@ -21,7 +21,7 @@ MAX_ELEMENTS = 1 << 31
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Table:
     """`cos` and `sin`, each `[rows, R/2]`, or with one row for each token.
 

@@ -21,8 +21,10 @@ class Error : public std::runtime_error {
   rk_status status_;
 };
 
+// By value, so that a check that passes need not put the parts in memory.
 template <typename... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(rk_status status, const Parts&... parts) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+[[noreturn, gnu::cold, gnu::noinline]] void fail(rk_status status, Parts... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw Error(status, message.str());
@@ -30,7 +32,7 @@ template <typename... Parts>
 
 // The parts are formatted only on failure. Name the argument, the expectation and what arrived.
 template <typename... Parts>
-void require(bool condition, const Parts&... parts) {
+[[gnu::always_inline]] inline void require(bool condition, const Parts&... parts) {
   if (!condition) fail(RK_INVALID_VALUE, parts...);
 }
 

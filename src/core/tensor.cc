@@ -69,18 +69,10 @@ Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(
           " must be aligned to its element size, ", size_of(dtype_), " bytes");
 }
 
-int64_t Tensor::stride(int axis) const {
-  if (axis < 0) axis += rank();
-  if (size(axis) == 1 || count_ == 0) return 0;
-  if (tensor_->strides != nullptr) return tensor_->strides[axis];
+int64_t Tensor::dense_stride(int axis) const {
   int64_t dense = 1;
   for (int inner = axis + 1; inner < rank(); ++inner) dense *= size(inner);
   return dense;
-}
-
-View Tensor::view(int batch, int token, int head, int channel) const {
-  const auto along = [&](int axis) { return axis == 0 || -axis > rank() ? 0 : stride(axis); };
-  return {data(), along(batch), along(token), along(head), along(channel), dtype_};
 }
 
 const Tensor& Tensor::require_compute_type() const {

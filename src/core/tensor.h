@@ -33,7 +33,11 @@ class Tensor {
   // A negative axis counts from the end.
   int64_t size(int axis) const { return tensor_->shape[axis < 0 ? axis + rank() : axis]; }
   // 0 for an axis of size 1, so that it broadcasts and never spoils an alignment.
-  int64_t stride(int axis) const;
+  int64_t stride(int axis) const {
+    if (axis < 0) axis += rank();
+    if (tensor_->shape[axis] == 1 || count_ == 0) return 0;
+    return tensor_->strides != nullptr ? tensor_->strides[axis] : dense_stride(axis);
+  }
   int64_t count() const { return count_; }
   DType dtype() const { return dtype_; }
   DLDevice device() const { return device_; }
@@ -44,7 +48,10 @@ class Tensor {
 
   // Names the tensor's axis for each axis of the view, counted from the end (-1 is the last). 0, or
   // an axis that the tensor is too short to have, broadcasts.
-  View view(int batch, int token, int head, int channel) const;
+  View view(int batch, int token, int head, int channel) const {
+    const auto along = [&](int axis) { return axis == 0 || -axis > rank() ? 0 : stride(axis); };
+    return {data(), along(batch), along(token), along(head), along(channel), dtype_};
+  }
 
   // These fail with a message, or return *this.
   const Tensor& require_compute_type() const;
@@ -55,6 +62,8 @@ class Tensor {
   const Tensor& require_like(const Tensor& other) const;  // dtype, device and shape
 
  private:
+  int64_t dense_stride(int axis) const;
+
   const char* name_;
   const DLTensor* tensor_;
   int64_t count_ = 1;

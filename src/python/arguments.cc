@@ -1,5 +1,7 @@
 #include "python/arguments.h"
 
+#include <structmember.h>
+
 #include <string>
 
 namespace rk::python {
@@ -58,12 +60,22 @@ int32_t Choice::operator()(nb::handle value) const {
   raise(PyExc_ValueError, name_, " must be ", expected, ", got ", nb::repr(value).c_str());
 }
 
-nb::object field(const char* name, const char* class_name, nb::handle object, nb::handle key) {
-  PyObject* value = PyObject_GetAttr(object.ptr(), key.ptr());
-  if (value == nullptr && PyErr_ExceptionMatches(PyExc_AttributeError) != 0) {
-    raise_wrong_type(name, (std::string("a ropekit.") + class_name).c_str(), object);
+nb::object Field::look_up(const char* name, nb::handle object) const {
+  PyObject* found = PyObject_GetAttr(object.ptr(), key_.ptr());
+  if (found == nullptr && PyErr_ExceptionMatches(PyExc_AttributeError) != 0) {
+    raise_wrong_type(name, (std::string("a ropekit.") + class_name_).c_str(), object);
   }
-  return checked(value);
+  nb::object value = checked(found);
+
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  if (type->tp_getattro != PyObject_GenericGetAttr || type->tp_version_tag == 0) return value;
+  PyObject* slot = _PyType_Lookup(type, key_.ptr());
+  if (slot != nullptr && Py_IS_TYPE(slot, &PyMemberDescr_Type)) {
+    const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(slot)->d_member;
+    offset_ = member.type == T_OBJECT_EX ? member.offset : 0;
+    version_ = type->tp_version_tag;
+  }
+  return value;
 }
 
 }  // namespace rk::python

@@ -26,8 +26,30 @@ class Choice {
   std::vector<nb::handle> values_;
 };
 
-// An attribute of an argument that should be an instance of ropekit.<class_name>.
-nb::object field(const char* name, const char* class_name, nb::handle object, nb::handle key);
+// An attribute of arguments that should be instances of ropekit.<class_name>. Keep it in a static.
+class Field {
+ public:
+  Field(const char* class_name, const char* key) : class_name_(class_name), key_(intern(key)) {}
+
+  // A call reads some twenty fields, so one that is a slot is read as the interpreter would: by
+  // its offset, for as long as the class is the same.
+  nb::object operator()(const char* name, nb::handle object) const {
+    if (offset_ != 0 && Py_TYPE(object.ptr())->tp_version_tag == version_) {
+      PyObject* value =
+          *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+      if (value != nullptr) return nb::borrow(value);
+    }
+    return look_up(name, object);
+  }
+
+ private:
+  nb::object look_up(const char* name, nb::handle object) const;
+
+  const char* class_name_;
+  nb::handle key_;
+  mutable Py_ssize_t offset_ = 0;
+  mutable unsigned version_ = 0;
+};
 
 inline nb::object not_implemented() { return nb::borrow(Py_NotImplemented); }
 

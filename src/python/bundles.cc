@@ -11,24 +11,26 @@ namespace {
 struct Flag {
   const char* name;
   uint32_t bit;
-  nb::handle key = intern(name);
+  Field field{"Norm", name};
 };
 
+constexpr const char* kPositions = "Positions or an array";
+
 struct Vocabulary {
-  nb::handle cos = intern("cos");
-  nb::handle sin = intern("sin");
-  nb::handle ids = intern("ids");
-  nb::handle starts = intern("starts");
-  nb::handle cu_seqlens = intern("cu_seqlens");
-  nb::handle axis_map = intern("axis_map");
-  nb::handle weight = intern("weight");
-  nb::handle eps = intern("eps");
-  nb::handle k = intern("k");
-  nb::handle v = intern("v");
-  nb::handle slots = intern("slots");
-  nb::handle k_scale = intern("k_scale");
-  nb::handle v_scale = intern("v_scale");
-  nb::handle layout = intern("layout");
+  Field cos{"Table", "cos"};
+  Field sin{"Table", "sin"};
+  Field ids{kPositions, "ids"};
+  Field starts{kPositions, "starts"};
+  Field cu_seqlens{kPositions, "cu_seqlens"};
+  Field axis_map{kPositions, "axis_map"};
+  Field weight{"Norm", "weight"};
+  Field eps{"Norm", "eps"};
+  Field k{"Cache", "k"};
+  Field v{"Cache", "v"};
+  Field slots{"Cache", "slots"};
+  Field k_scale{"Cache", "k_scale"};
+  Field v_scale{"Cache", "v_scale"};
+  Field layout{"Cache", "layout"};
   std::array<Flag, 5> norm_flags{{{"divide", RK_NORM_DIVIDE},
                                   {"round_before_weight", RK_NORM_ROUND_BEFORE_WEIGHT},
                                   {"unit_offset", RK_NORM_UNIT_OFFSET},
@@ -50,17 +52,15 @@ const Vocabulary& vocabulary() {
 
 Rotation::Rotation(Call& call, nb::handle table, nb::handle positions) {
   const Vocabulary& words = vocabulary();
-  rotation_.cos = call.read_required("table.cos", field("table", "Table", table, words.cos));
-  rotation_.sin = call.read_required("table.sin", field("table", "Table", table, words.sin));
+  rotation_.cos = call.read_required("table.cos", words.cos("table", table));
+  rotation_.sin = call.read_required("table.sin", words.sin("table", table));
 
   rk_positions& out = rotation_.positions;
   if (positions.is_none() || framework_of(positions) != nullptr) {
     out.ids = call.read("positions", positions);
     return;
   }
-  const auto get = [&](nb::handle key) {
-    return field("positions", "Positions or an array", positions, key);
-  };
+  const auto get = [&](const Field& field) { return field("positions", positions); };
   out.ids = call.read("positions.ids", get(words.ids));
   out.starts = call.read("positions.starts", get(words.starts));
   out.cu_seqlens = call.read("positions.cu_seqlens", get(words.cu_seqlens));
@@ -103,17 +103,17 @@ const rk_rotation& Rotation::with(nb::handle pairing, nb::handle offset, nb::han
 Norm::Norm(Call& call, const char* name, const char* weight_name, nb::handle object) {
   if (object.is_none() || call.declined()) return;
   const Vocabulary& words = vocabulary();
-  weight_ = field(name, "Norm", object, words.weight);
+  weight_ = words.weight(name, object);
   norm_.weight = call.read(weight_name, weight_);
-  norm_.eps = to_float("eps", field(name, "Norm", object, words.eps));
+  norm_.eps = to_float("eps", words.eps(name, object));
   for (const Flag& flag : words.norm_flags) {
-    if (to_bool(flag.name, field(name, "Norm", object, flag.key))) norm_.flags |= flag.bit;
+    if (to_bool(flag.name, flag.field(name, object))) norm_.flags |= flag.bit;
   }
 }
 
 rk_cache read_cache(Call& call, nb::handle cache) {
   const Vocabulary& words = vocabulary();
-  const auto get = [&](nb::handle key) { return field("cache", "Cache", cache, key); };
+  const auto get = [&](const Field& field) { return field("cache", cache); };
   return {.k = call.write_required("cache.k", get(words.k)),
           .v = call.write("cache.v", get(words.v)),
           .slots = call.read("cache.slots", get(words.slots)),

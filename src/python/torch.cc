@@ -1,7 +1,5 @@
 #include "python/torch.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <string>
 #include <tuple>
@@ -13,24 +11,6 @@ namespace {
 nb::handle lookup(nb::handle object, const char* path) {
   return nb::module_::import_("operator").attr("attrgetter")(path)(object).release();
 }
-
-// A function of torch's libraries, which converts to any pointer type.
-class Symbol {
- public:
-  explicit Symbol(const char* name) {
-    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    address_ = library != nullptr ? dlsym(library, name) : nullptr;
-    if (address_ == nullptr) raise(PyExc_ImportError, "this torch does not export ", name);
-  }
-
-  template <typename T>
-  explicit operator T*() const {
-    return reinterpret_cast<T*>(address_);
-  }
-
- private:
-  void* address_;
-};
 
 // Where a Python tensor keeps its at::Tensor: found by looking, since versions differ.
 size_t find_native_offset(nb::handle module) {
@@ -73,17 +53,15 @@ const DLPackExchangeAPI* exchange_api(nb::handle module) {
 
 // An rk_parallel_for whose `pool` is torch_parallel_for.
 void run_on_torch_pool(void* pool, int64_t count, void (*task)(void*, int64_t), void* closure) {
-  using Range = void (*)(int64_t, int64_t, void*);
   struct Job {
     void (*task)(void*, int64_t);
     void* closure;
   } job{task, closure};
-  const Range run = [](int64_t begin, int64_t end, void* opaque) {
+  const TorchAbi::Range run = [](int64_t begin, int64_t end, void* opaque) {
     const Job& job = *static_cast<const Job*>(opaque);
     for (int64_t i = begin; i < end; ++i) job.task(job.closure, i);
   };
-  reinterpret_cast<int32_t (*)(int64_t, int64_t, int64_t, Range, void*)>(pool)(0, count, 1, run,
-                                                                               &job);
+  reinterpret_cast<TorchAbi::ParallelFor>(pool)(0, count, 1, run, &job);
 }
 
 }  // namespace
@@ -95,20 +73,13 @@ Torch::Torch(nb::handle module)
       exchange_(exchange_api(module)),
       native_offset_(find_native_offset(module)),
       intercepting_keys_(find_intercepting_keys(module)),
-      dtype_(intern("dtype")),
+      compute_types_{lookup(module, "bfloat16"), lookup(module, "float32"),
+                     lookup(module, "float16")},
       forward_ad_(lookup(module, "autograd.forward_ad")),
       forward_level_(intern("_current_level")),
       empty_cpu_(lookup(module, "_C._dynamo.guards._empty_strided_cpu")),
       empty_cuda_(lookup(module, "_C._dynamo.guards._empty_strided_cuda")),
-      current_device_(nb::getattr(module.attr("_C"), "_cuda_getDevice", nb::none()).release()),
-      grad_mode_(Symbol("aoti_torch_grad_mode_is_enabled")),
-      num_threads_(Symbol("torch_get_num_threads")),
-      parallel_for_(Symbol("torch_parallel_for")),
-      is_key_included_(Symbol("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")),
-      requires_grad_(Symbol("_ZNK3c1010TensorImpl13requires_gradEv")),
-      is_neg_(Symbol("_ZN2at6native6is_negERKNS_6TensorE")),
-      is_inference_(Symbol("_ZN2at6native12is_inferenceERKNS_6TensorE")),
-      bump_version_(Symbol("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")) {}
+      current_device_(nb::getattr(module.attr("_C"), "_cuda_getDevice", nb::none()).release()) {}
 
 const Torch* Torch::find() {
   static const nb::handle name = intern("torch");
@@ -120,16 +91,43 @@ const Torch* Torch::find() {
 }
 
 bool Torch::is_intercepted() const {
-  return std::ranges::any_of(intercepting_keys_, is_key_included_) ||
+  return std::ranges::any_of(intercepting_keys_, abi_.is_key_included) ||
          PyLong_AsLong(attribute(forward_ad_, forward_level_).ptr()) >= 0;
 }
 
 void Torch::bump_version(nb::handle tensor) const {
-  if (!is_inference_(native(tensor))) bump_version_(native(tensor));
+  if (!abi_.is_inference(native(tensor))) abi_.bump_version(native(tensor));
+}
+
+// The exchange API takes the GIL anew for each tensor, which costs more than the rest of it.
+bool Torch::lend_common(Array& array) const {
+  const TorchAbi::Tensor tensor = native(array.object);
+  const auto get = [&](TorchAbi::Getter<int32_t> getter) {
+    int32_t value = -1;
+    getter(tensor, &value);
+    return value;
+  };
+  if (!is_plain(array.object) || get(abi_.layout) != abi_.strided) return false;
+  const int32_t device = get(abi_.device_type);
+  const auto* type = std::ranges::find(abi_.common_types, get(abi_.dtype), &TorchAbi::Type::code);
+  if (type == abi_.common_types.end() || (device != abi_.cpu && device != abi_.cuda)) return false;
+
+  DLTensor& out = array.tensor;
+  int64_t rank = 0;
+  if (abi_.sizes(tensor, &out.shape) != 0 || abi_.strides(tensor, &out.strides) != 0 ||
+      abi_.rank(tensor, &rank) != 0 || abi_.data(tensor, &out.data) != 0) {
+    return false;
+  }
+  out.device = device == abi_.cpu ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, get(abi_.device_index)};
+  out.ndim = static_cast<int32_t>(rank);
+  out.dtype = type->dtype;
+  out.byte_offset = 0;
+  return true;
 }
 
 bool Torch::lend(Array& array) const {
-  return exchange_->dltensor_from_py_object_no_sync(array.object.ptr(), &array.tensor) == 0;
+  return lend_common(array) ||
+         exchange_->dltensor_from_py_object_no_sync(array.object.ptr(), &array.tensor) == 0;
 }
 
 bool Torch::try_describe(Array& array, bool grad_enabled) const {
@@ -139,11 +137,12 @@ bool Torch::try_describe(Array& array, bool grad_enabled) const {
     return false;
   }
   if (array.tensor.data == nullptr && array.count() != 0) return false;  // zero, functional
-  return !is_neg_(native(array.object)) && !(grad_enabled && requires_grad_(native(array.object)));
+  return !abi_.is_neg(native(array.object)) &&
+         !(grad_enabled && abi_.requires_grad(*native(array.object)));
 }
 
 void Torch::describe(const char* name, Array& array) const {
-  if (is_neg_(native(array.object))) {
+  if (abi_.is_neg(native(array.object))) {
     if (array.written) raise(PyExc_ValueError, name, " must be writable, got a negated view");
     array.object = array.object.attr("resolve_neg")();
   }
@@ -155,9 +154,19 @@ void Torch::describe(const char* name, Array& array) const {
   }
 }
 
+nb::object Torch::dtype_object(DLDataType dtype) const {
+  for (size_t i = 0; i < compute_types_.size(); ++i) {
+    const DLDataType common = abi_.common_types[i].dtype;
+    if (common.code == dtype.code && common.bits == dtype.bits)
+      return nb::borrow(compute_types_[i]);
+  }
+  return nb::getattr(module_, dtype_name(dtype));
+}
+
 // Inductor's allocators skip argument parsing and the dispatcher, which are half of torch.empty.
-nb::object Torch::empty_strided(nb::handle dtype, std::span<const int64_t> shape,
+nb::object Torch::empty_strided(DLDataType type, std::span<const int64_t> shape,
                                 std::span<const int64_t> strides, DLDevice device) const {
+  const nb::object dtype = dtype_object(type);
   const nb::object size = to_tuple(shape);
   const nb::object stride = to_tuple(strides);
   if (device.device_type == kDLCPU) return invoke(empty_cpu_, size, stride, dtype);
@@ -177,7 +186,7 @@ nb::object Torch::empty_strided(nb::handle dtype, std::span<const int64_t> shape
 nb::object Torch::empty_like(const Array& array) const {
   const DLTensor& like = array.tensor;
   const int rank = like.ndim;
-  if (rank > Array::kMaxRank || array.count() == 0 ||
+  if (rank > Array::kMaxRank || array.count() == 0 || dtype_name(like.dtype) == nullptr ||
       std::find(like.strides, like.strides + rank, 0) != like.strides + rank) {
     return module_.attr("empty_like")(array.object);
   }
@@ -191,8 +200,7 @@ nb::object Torch::empty_like(const Array& array) const {
       if (key(other) < key(axis)) strides[axis] *= like.shape[other];
     }
   }
-  return empty_strided(attribute(array.object, dtype_), array.sizes(),
-                       std::span(strides).first(rank), like.device);
+  return empty_strided(like.dtype, array.sizes(), std::span(strides).first(rank), like.device);
 }
 
 nb::object Torch::empty(DLDataType dtype, std::span<const int64_t> shape, DLDevice device) const {
@@ -206,8 +214,7 @@ nb::object Torch::empty(DLDataType dtype, std::span<const int64_t> shape, DLDevi
     strides[axis] = static_cast<int64_t>(stride);
     stride *= std::max<int64_t>(shape[axis], 1);
   }
-  return empty_strided(nb::getattr(module_, dtype_name(dtype)), shape,
-                       std::span(strides).first(shape.size()), device);
+  return empty_strided(dtype, shape, std::span(strides).first(shape.size()), device);
 }
 
 void Torch::fill(rk_context& context, DLDevice device) const {
@@ -218,9 +225,9 @@ void Torch::fill(rk_context& context, DLDevice device) const {
     return;
   }
   uint32_t threads = 1;
-  num_threads_(&threads);
+  abi_.num_threads(&threads);
   context.parallel_for = run_on_torch_pool;
-  context.pool = parallel_for_;
+  context.pool = reinterpret_cast<void*>(abi_.parallel_for);
   context.threads = static_cast<int32_t>(threads);
 }
 

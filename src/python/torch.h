@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "python/array.h"
+#include "python/torch_abi.h"
 
 namespace rk::python {
 
@@ -22,7 +23,7 @@ class Torch final : public Framework {
 
   // Whether a tracer, a transform or a dispatch mode expects to see this thread's operators.
   bool is_intercepted() const;
-  bool is_grad_enabled() const { return grad_mode_() != 0; }
+  bool is_grad_enabled() const { return abi_.is_grad_enabled(); }
   // Like describe(), but returns false for a tensor that only the dispatcher can handle.
   bool try_describe(Array& array, bool grad_enabled) const;
   // Tells autograd that the tensor has changed.
@@ -35,16 +36,16 @@ class Torch final : public Framework {
   void fill(rk_context& context, DLDevice device) const override;
 
  private:
-  // An at::Tensor, which is one pointer to its implementation.
-  using Native = void* const&;
-
   explicit Torch(nb::handle module);
 
-  Native native(nb::handle tensor) const {
-    return *reinterpret_cast<void**>(reinterpret_cast<char*>(tensor.ptr()) + native_offset_);
+  TorchAbi::Tensor native(nb::handle tensor) const {
+    return reinterpret_cast<TorchAbi::Tensor>(reinterpret_cast<char*>(tensor.ptr()) +
+                                              native_offset_);
   }
+  bool lend_common(Array& array) const;
   bool lend(Array& array) const;
-  nb::object empty_strided(nb::handle dtype, std::span<const int64_t> shape,
+  nb::object dtype_object(DLDataType dtype) const;
+  nb::object empty_strided(DLDataType dtype, std::span<const int64_t> shape,
                            std::span<const int64_t> strides, DLDevice device) const;
 
   static inline const Torch* instance_ = nullptr;
@@ -54,22 +55,11 @@ class Torch final : public Framework {
   PyTypeObject* parameter_;
   const DLPackExchangeAPI* exchange_;
 
+  TorchAbi abi_;
   size_t native_offset_;
   std::array<uint16_t, 5> intercepting_keys_;
-  nb::handle dtype_, forward_ad_, forward_level_, empty_cpu_, empty_cuda_, current_device_;
-
-  // From torch's stable C ABI.
-  bool (*grad_mode_)();
-  int32_t (*num_threads_)(uint32_t*);
-  void* parallel_for_;
-
-  // From its C++ API. Their Python counterparts would double the cost of a call, and run any
-  // function mode, such as that of torch.set_default_device, twice for each tensor.
-  bool (*is_key_included_)(uint16_t key);
-  bool (*requires_grad_)(const void* implementation);
-  bool (*is_neg_)(Native);
-  bool (*is_inference_)(Native);
-  void (*bump_version_)(Native);
+  std::array<nb::handle, 3> compute_types_;  // as the first of abi_.common_types
+  nb::handle forward_ad_, forward_level_, empty_cpu_, empty_cuda_, current_device_;
 };
 
 }  // namespace rk::python

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <span>
 #include <type_traits>
 
@@ -83,11 +82,11 @@ HWY_INLINE void for_blocks(std::span<const Row> rows, int64_t width, bool dense,
 
 inline constexpr int64_t kCacheLine = 64;
 
-// Fetches the block at channel i of a row that is needed soon. It need not exist.
-template <typename T, int kBlocks = 1>
+// Fetches channels from i on of a row that is needed soon. It need not exist.
+template <typename T, int64_t kChannels = kBlock>
 HWY_INLINE void prefetch(const void* row, int64_t i) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(row) + (i * sizeof(T));
-  for (size_t byte = 0; byte < kBlocks * kBlock * sizeof(T); byte += kCacheLine) {
+  for (size_t byte = 0; byte < kChannels * sizeof(T); byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + byte));
   }
 }
@@ -105,20 +104,28 @@ HWY_NOINLINE void copy_strided(Line<T> from, Line<T> to, int64_t count) {
 
 // Copies channels [begin, end) of each row, unless the tile is in place.
 template <typename T>
-HWY_NOINLINE void copy_channels(const Tile& tile, int64_t begin, int64_t end) {
+HWY_NOINLINE void copy_channels(const Tile& shared_tile, int64_t begin, int64_t end) {
+  const Tile tile = shared_tile;  // which no store can then change
   if (begin == end || tile.rows[0].from == tile.rows[0].to) return;
+  const hn::ScalableTag<hwy::MakeUnsigned<T>> tag;
+  using Word = hn::TFromD<decltype(tag)>;
+  constexpr int64_t kStep = hn::MaxLanes(tag);
   for (const Row& row : tile.rows) {
-    const Line<T> from = Line<T>{static_cast<T*>(row.from), tile.from_stride} + begin;
-    const Line<T> to = Line<T>{static_cast<T*>(row.to), tile.to_stride} + begin;
-    if (!tile.dense()) {
-      copy_strided(from, to, end - begin);
+    const Line<Word> from{static_cast<Word*>(row.from), tile.from_stride};
+    const Line<Word> to{static_cast<Word*>(row.to), tile.to_stride};
+    if (HWY_UNLIKELY(!tile.dense() || end - begin < kStep)) {
+      copy_strided(from + begin, to + begin, end - begin);
       continue;
     }
-    for (int64_t i = begin; i < end; i += std::max<int64_t>(kBlock, kCacheLine / sizeof(T))) {
-      prefetch<T>(tile.later(row).from, i);
-      prefetch<T>(tile.later(row).to, i);
-    }
-    std::memcpy(to.data, from.data, (end - begin) * sizeof(T));
+    const void* later_from = tile.later(row).from;
+    const void* later_to = tile.later(row).to;
+    const auto copy_at = [&](int64_t i) RK_INLINE_LAMBDA {
+      prefetch<T, kStep>(later_from, i);
+      prefetch<T, kStep>(later_to, i);
+      hn::StoreU(hn::LoadU(tag, from.data + i), tag, to.data + i);
+    };
+    for (int64_t i = begin; i < end - kStep; i += kStep) copy_at(i);
+    copy_at(end - kStep);  // which may overlap the one before
   }
 }
 

@@ -170,8 +170,8 @@ HWY_NOINLINE void rotate_rows(const Tile& shared_tile, int64_t offset, int64_t p
     const float* table = row.place->table;
     return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
       constexpr int kBlocks = kInterleaved ? 1 : 2;
-      prefetch<T, kBlocks>(later_from, offset + (kBlocks * i));
-      prefetch<T, kBlocks>(later_to, offset + (kBlocks * i));
+      prefetch<T, kBlocks * kBlock>(later_from, offset + (kBlocks * i));
+      prefetch<T, kBlocks * kBlock>(later_to, offset + (kBlocks * i));
       const Block a = load(from, i, extent);
       const float* first = table + (i * (kInterleaved ? 2 : floats_per_pair));
       if constexpr (kInterleaved) {

@@ -67,13 +67,14 @@ std::span<const Place> Walk::next_tokens() {
 }
 
 void Walk::begin(const Stream& stream) {
-  const View& in = stream.in;
-  const View& out = stream.out;
+  const View in = stream.in;
+  const View out = stream.out;
+  const bool to_cache = stream.to_cache;
   stream_ = &stream;
   heads_ = part_of(stream.heads, share_.head_parts, share_.head_part);
   capacity_ = tile_capacity(stream);
-  head_major_ =
-      places_.size() > 1 && std::abs(in.token) < std::abs(in.head) && !stream.norm.across_heads;
+  head_major_ = places_.size() > 1 && !stream.norm.across_heads &&
+                (stream.heads == 1 || std::abs(in.token) < std::abs(in.head));
   token_ = 0;
   head_ = heads_.begin;
 
@@ -81,11 +82,11 @@ void Walk::begin(const Stream& stream) {
   Row* firsts = firsts_.data();
   for (const Place& place : places_) {
     const Token& token = place.token;
-    if (token.action == Action::kSkip || (stream.to_cache && !token.cached)) continue;
+    if (token.action == Action::kSkip || (to_cache && !token.cached)) continue;
     void* from = element_at(in, in.data, in.offset(place.b, place.s));
-    void* to = element_at(
-        out, out.data,
-        stream.to_cache ? out.offset(token.block, token.slot) : out.offset(place.b, place.s));
+    void* to =
+        element_at(out, out.data,
+                   to_cache ? out.offset(token.block, token.slot) : out.offset(place.b, place.s));
     firsts[count++] = {from, to, &place, 0};
   }
   firsts_ = {firsts, count};

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "core/group_rows.h"
 #include "ops/elementwise.h"
 
 namespace rk::ops {
@@ -82,6 +83,7 @@ void RowNorm::launch(const Call& call) {
   pass_.streams[0].heads = static_cast<int32_t>(size(head));
   pass_.streams[0].width = static_cast<int32_t>(size(channel));
   norm().across_heads = row_axes == 2;
+  group_rows(pass_);
   call.run(pass_);
 }
 

@@ -113,7 +113,7 @@ def test_branchwise_slice_and_second_output(device, dtype, layout, start, width)
 @pytest.mark.parametrize("scale_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("width", [1, 96, 4096, 5001])
 def test_the_result_has_the_dtype_of_the_scale(device, dtype, scale_dtype, width):
-    x, scale = normal((3, 5, width), dtype), normal(width, scale_dtype, 4)
+    x, scale = normal((4, 6, width), dtype), normal(width, scale_dtype, 4)
     expected, inverse = normalised(x, scale, dtype=scale_dtype)
     assert_same_bits(run("rms_normalization", device, x, scale), expected)
     both = run("simplified_layer_normalization", device, x, scale, return_inv_std_var=True)
@@ -149,7 +149,7 @@ def test_special_rows(device, stash_type):
 @pytest.mark.parametrize("with_bias", [False, True])
 @pytest.mark.parametrize(
     ("outer", "skip_outer"),
-    [((2, 3), (2, 3)), ((2, 3), (1, 3)), ((2, 3), (3,)), ((5,), (5,)), ((5,), (1, 5))],
+    [((2, 3), (2, 3)), ((2, 3), (1, 3)), ((2, 3), (3,)), ((8,), (8,)), ((5,), (1, 5))],
 )
 def test_skip_norm(device, dtype, layout, width, with_bias, outer, skip_outer):
     x, skip = normal((*outer, width), dtype), normal((*skip_outer, width), dtype, 1)

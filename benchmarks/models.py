@@ -2,7 +2,8 @@
 
     python -m benchmarks.models [--shapes 0.6B 8B] [--modes eager compile compile-decode]
 
-bf16, SDPA, random weights. The variants share one set of weights and take turns.
+bf16, SDPA, random weights. The variants share one set of weights and take turns. torch.compile
+sees the same graph patched or not, so each compiled mode has one column.
 """
 
 from __future__ import annotations
@@ -164,6 +165,7 @@ def eager(shape: str, ids: torch.Tensor, rounds: int) -> None:
 def compiled(shape: str, ids: torch.Tensor, rounds: int) -> None:
     """Each decoder layer under torch.compile, which costs one layer's compile time."""
     model = build(shape, str(ids.device))
+    hf.patch(model)
     tasks = {title: task for title, task in TASKS.items() if task is not decode}
     for layer in model.model.layers:
         layer.compile(dynamic=False)
@@ -173,7 +175,7 @@ def compiled(shape: str, ids: torch.Tensor, rounds: int) -> None:
     for title, task in tasks.items():
         task(model, ids)
         rows.append([title, statistics.median(task(model, ids) for _ in range(2 * rounds))])
-    print_table(f"Qwen3-{shape}, each layer under torch.compile", ["", "stock"], rows)
+    print_table(f"Qwen3-{shape}, each layer under torch.compile", ["", "patched"], rows)
 
 
 @torch.no_grad()

@@ -113,7 +113,7 @@ def _settings(config, level):
     return settings
 
 
-def _configs(model_type):
+def configs(model_type):
     kind = CONFIG_MAPPING[model_type]
     for level in range(5):
         yield lambda level=level: kind(**_shrink(kind(), level))
@@ -189,7 +189,7 @@ def model_class(model_type):
 def build(model_type):
     """A small model, and the (path, arguments) of its parts that run. Raises if there are none."""
     kind, failure = model_class(model_type), None
-    for make_config in _configs(model_type):
+    for make_config in configs(model_type):
         try:
             with torch.device("meta"):
                 count = sum(weight.numel() for weight in kind(make_config()).parameters())

@@ -9,7 +9,6 @@ import argparse
 import collections
 import copy
 import multiprocessing
-import signal
 import sys
 import warnings
 
@@ -18,31 +17,40 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
+import ropekit as rk
 from tests.hf import families
 
-SECONDS = 120
 STATES = ("wrong", "partly fused", "fully fused", "left alone", "not built")
 
 
-def _time_out(*_):
-    raise SystemExit(f"it took over {SECONDS} s")
+def _untouched(model_type):
+    """Most families have neither an RMS norm nor a rotation, which needs no weights to see."""
+    try:
+        with torch.device("meta"):
+            model = families.model_class(model_type)(next(families.configs(model_type))())
+    except Exception:
+        return False
+    return not rk.hf.patch(model).replaced
 
 
 def examine(model_type):
     """The state, whether a rotation was replaced, and a remark."""
-    signal.signal(signal.SIGALRM, _time_out)
-    signal.alarm(SECONDS)
+    if _untouched(model_type):
+        return "left alone", False, "patch changes nothing"
     try:
         model, parts = families.build(model_type)
-        families.results(copy.deepcopy(model), parts)
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         return "not built", False, f"{type(error).__name__}: {error}"
-    finally:
-        signal.alarm(0)
+    stock = copy.deepcopy(model)
     try:
         report, counts = families.compare(model, parts)
     except Exception as error:
-        return "wrong", False, f"{type(error).__name__}: {error}"
+        remark = f"{type(error).__name__}: {error}"
+        try:
+            families.results(stock, parts)
+        except Exception:
+            return "not built", False, f"its own backward pass fails with {remark}"
+        return "wrong", False, remark
     # A LayerNorm is not ropekit's to replace, so it does not make a model partly fused.
     left = {
         e.detail for e in report.left if e.kind == "rotation" or "RMS" in e.detail.split(":")[0]
@@ -83,7 +91,7 @@ def main():
     })  # fmt: skip
     families.build("llama")  # so that every worker inherits the imports
     states, rotated = collections.defaultdict(list), set()
-    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=8) as pool:
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=16) as pool:
         for model_type, state, rotation, remark in pool.imap_unordered(_job, model_types):
             print(f"{model_type:32} {state:13} {' '.join(remark.split())[:260]}", flush=True)
             family = model_type_to_module_name(model_type)

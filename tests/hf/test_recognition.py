@@ -196,3 +196,10 @@ def test_another_librarys_forward_is_kept(tmp_path, device):
     block.first.forward = torch.tanh
     report, _ = check(block, make_inputs(device))
     assert report.left == [("first", "norm", "Norm: something else has replaced its forward")]
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_torchs_own_rms_norm(device, affine):
+    norm = torch.nn.RMSNorm(16, eps=1e-5, elementwise_affine=affine)
+    assert check(families.randomise(norm), make_inputs(device)[:1])[1] == {"norm": 1}
+    assert not check(torch.nn.RMSNorm((3, 16), 1e-5, affine), make_inputs(device)[:1])[1]

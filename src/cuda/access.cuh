@@ -71,6 +71,12 @@ RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
   return chunk;
 }
 
+RK_DEVICE void prefetch_at([[maybe_unused]] const char* bytes) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(bytes));
+#endif
+}
+
 // Three words at a multiple of 4, in two accesses.
 RK_DEVICE void store_three(const Words<3>& words, char* bytes) {
   const bool even = low_bits(bytes) % 8 == 0;

@@ -5,9 +5,8 @@
 #include "cuda/cursor.cuh"
 #include "cuda/kernels.h"
 #include "cuda/norm.cuh"
-#include "cuda/rotate.cuh"
 #include "cuda/sum.cuh"
-#include "cuda/token.cuh"
+#include "cuda/table.cuh"
 
 namespace rk::cuda {
 
@@ -39,12 +38,12 @@ RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Settings& settings
     const Format format = {plan.pass.rotation.cos.dtype,
                            kTables == Tables::kPlain || plan.vector_table};
     TokenRead token_read(plan, task);
-    token_read.read(plan);
+    token_read.read(plan.lookup);
     TableRead<T, kAligned, kTables> table(plan.pass.rotation, task, item, format);
     const Place place =
         token_read.place(plan, task, first_item && task.head == 0 && task.heads > 0);
     table.read(plan, place, item);
-    return {plan.pass.rotation, settings, place, item, table};
+    return table.rotor(plan.pass.rotation, settings, place, item);
   }
 }
 
@@ -104,11 +103,6 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     Two<Chunk> g_next = g_in.load(any);
     Two<Chunk> sum = {};
     if (has_sum) sum = cursor(backward.upstream_sum, task, spans).load(any);
-#pragma unroll 1
-    for (int i = 2; i < task.heads; ++i) {
-      x_in.prefetch(i * stream.in.head);
-      g_in.prefetch(i * upstream.head);
-    }
     if (const Task later = task_at(first + gradient.slots + slot); later.heads > 0) {
       cursor(stream.in, later, spans).prefetch();
       cursor(upstream, later, spans).prefetch();

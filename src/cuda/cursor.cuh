@@ -17,6 +17,8 @@ class Cursor {
         gap_((spans[1].first - spans[0].first) * stride_ * size),
         counts_{spans[0].count, spans[1].count} {}
 
+  RK_DEVICE uint32_t digest() const { return digest_of(first_, gap_, counts_[0], counts_[1]); }
+
   RK_DEVICE void advance(int64_t elements, int size = sizeof(T)) { first_ += elements * size; }
 
   // The item `elements` further on, or zeros unless `live`.
@@ -36,11 +38,9 @@ class Cursor {
 
   // Asks for the item `elements` further on, which a later iteration will load.
   RK_DEVICE void prefetch(int64_t elements = 0) const {
-#ifdef __CUDA_ARCH__
     const char* at = first_ + (elements * int{sizeof(T)});
-    if (counts_[0] > 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-    if (counts_[1] > 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(at + gap_));
-#endif
+    if (counts_[0] > 0) prefetch_at(at);
+    if (counts_[1] > 0) prefetch_at(at + gap_);
   }
 
  private:

@@ -1,10 +1,10 @@
 // Chooses the kernel for a pass, and deals its work to blocks and threads.
 #include <algorithm>
-#include <optional>
 
 #include "core/error.h"
 #include "cuda/cuda.h"
 #include "cuda/device.h"
+#include "cuda/direct.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
 #include "cuda/tuning.h"
@@ -53,40 +53,17 @@ bool has_common_norm(const Pass& pass) {
          !pass.extras.bias && !pass.extras.widened && !pass.extras.inverse_rms;
 }
 
-// The forward kernel is also compiled for the dtypes of the table and the weights.
-std::optional<Variant> direct_variant(const Plan& plan) {
-  const Pass& pass = plan.pass;
-  const auto compiled = [&](DType type) { return type == pass.dtype() || type == DType::kFloat32; };
-  Variant variant = {Kernel::kDirectHeads, Form::kAligned, pass.rotation.cos.dtype};
-  if (!is_direct(plan) || !compiled(variant.table)) return std::nullopt;
-  for (const Stream& stream : streams_of(pass)) {
-    if (!stream.norm) continue;
-    const View& weight = stream.norm.weight;
-    if (!weight || !compiled(weight.dtype) || !is_aligned(weight, chunk_size(pass)) ||
-        (variant.weight != DType::kOther && variant.weight != weight.dtype)) {
-      return std::nullopt;
-    }
-    variant.weight = weight.dtype;
-  }
-  return variant;
-}
-
-Kernel choose_norm_kernel(const Plan& plan, bool aligned, const DeviceInfo& info) {
+Kernel choose_norm_kernel(const Plan& plan, bool aligned) {
   const Stream& stream = plan.pass.streams[0];
   if (stream.norm.across_heads) return Kernel::kLongNorm;
   if (stream.width <= kNarrowWidth) return Kernel::kNarrowNorm;
   const int64_t threads = segment_threads(plan.pass, plan.layouts[0]);
-  const bool fills = int64_t{plan.total} * stream.heads > info.multiprocessors;
-  if (aligned && threads <= int64_t{2} * kMostThreads &&
-      (threads > kMostThreads || (fills && threads >= tuning::kTwoItemThreads))) {
-    return Kernel::kWiderNorm;
-  }
-  return threads <= kMostThreads ? Kernel::kWideNorm : Kernel::kLongNorm;
+  if (threads <= kMostThreads) return Kernel::kWideNorm;
+  return aligned && threads <= int64_t{2} * kMostThreads ? Kernel::kWiderNorm : Kernel::kLongNorm;
 }
 
-Variant choose_variant(const Plan& plan, const DeviceInfo& info) {
+Variant choose_variant(const Plan& plan, bool aligned) {
   const Pass& pass = plan.pass;
-  const bool aligned = all_aligned(pass);
   const Form form = aligned ? Form::kAligned : Form::kRagged;
   if (pass.rotation.full_width || pass.rotation.rounding == Rounding::kFp32TiesAway) {
     if (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32) {
@@ -94,19 +71,17 @@ Variant choose_variant(const Plan& plan, const DeviceInfo& info) {
     }
     return {Kernel::kFullWidthHeads, form};
   }
-  if (const auto direct = direct_variant(plan); direct && aligned) return *direct;
   if (only_normalises(pass)) {
-    return {choose_norm_kernel(plan, aligned, info),
+    return {choose_norm_kernel(plan, aligned),
             aligned && has_common_norm(pass) ? Form::kCommon : form};
   }
   return {widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows, form};
 }
 
-void cut_slabs(Plan& plan, Geometry& geometry) {
+void cut_slabs(Plan& plan) {
   const int64_t slabs = std::min<int64_t>(ceil_div(plan.total, tuning::kSlabTokens), kMaxSlabs);
   // Whole multiples of 32 tokens fill the last block of each stream.
   plan.slab = slabs == 1 ? plan.total : whole_warps(ceil_div(plan.total, slabs));
-  geometry.grid = dim3(0, ceil_div(plan.total, plan.slab));
 }
 
 // Only for inputs that are too large to be in L2 already.
@@ -122,15 +97,10 @@ void look_ahead(Plan& plan) {
 
 void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geometry) {
   const Pass& pass = plan.pass;
-  int64_t items = 0;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    items += int64_t{plan.total} * pass.streams[i].heads * plan.layouts[i].items.value;
-  }
   const int64_t wanted = int64_t{info.multiprocessors} * tuning::kThreadsPerMultiprocessor;
-  const int limit = kernel == Kernel::kNarrowNorm    ? 1
-                    : kernel == Kernel::kDirectHeads ? kLongestDirectRun
-                                                     : tuning::kLongestRun;
-  const int64_t longest = std::min<int64_t>(items / wanted, limit);
+  const int64_t longest = kernel == Kernel::kNarrowNorm
+                              ? 1
+                              : std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestRun);
   const int threads = block_threads(widest_row(plan));
   geometry.threads = kWarp;
   for (int i = 0; i < pass.stream_count; ++i) {
@@ -144,7 +114,7 @@ void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geo
     if (needs_whole_rows(pass, stream)) {
       layout.row_threads = Divisor::of(row_threads(stream, layout));
       layout.rows = layout.row_threads.divide(threads).quotient;
-      if (stream.norm && kernel != Kernel::kDirectHeads) {
+      if (stream.norm) {
         geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
       }
       layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
@@ -182,19 +152,20 @@ void run(const Pass& pass, int device, const rk_context& context) {
   Extras& extras = plan.pass.extras;
   merge_heads(plan.pass.streams[0], {&extras.residual, &extras.bias, &extras.sum, &extras.widened});
   lay_out_channels(plan);
-  const DeviceInfo info = device_info(device);
-  const Variant variant = choose_variant(plan, info);
-  const Kernel kernel = variant.kernel;
-
-  Geometry geometry;
-  cut_slabs(plan, geometry);
+  cut_slabs(plan);
   look_ahead(plan);
+  const bool aligned = all_aligned(plan.pass);
+  if (aligned && try_direct(plan, device, context)) return;
+
+  const Variant variant = choose_variant(plan, aligned);
+  const Kernel kernel = variant.kernel;
+  Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};
   if (kernel == Kernel::kWideNorm || kernel == Kernel::kWiderNorm) {
     deal_wide_rows(plan, kernel == Kernel::kWideNorm ? 1 : 2, geometry);
   } else if (kernel == Kernel::kLongNorm || kernel == Kernel::kLongRows) {
     deal_long_rows(plan, geometry);
   } else {
-    deal_heads(plan, kernel, info, geometry);
+    deal_heads(plan, kernel, device_info(device), geometry);
   }
   launch(find_kernel(pass.dtype(), variant), geometry, &plan, device, context);
 }

@@ -1,17 +1,12 @@
-// The pass for rows that fit a block. A thread keeps one item's table entries and weights in
-// registers, and takes them through a run of heads. In both kernels every load is issued before the
-// first use of any, and the longest chain, from position to table, comes first.
+// The pass, with any options, for rows that fit a block. A thread keeps one item's table entries
+// and weights in registers, and takes them through a run of heads.
 #pragma once
 
 #include "cuda/kernels.h"
 #include "cuda/output.cuh"
-#include "cuda/rotate.cuh"
 #include "cuda/sum.cuh"
-#include "cuda/token.cuh"
+#include "cuda/table.cuh"
 
-#ifndef RK_DIRECT_BLOCKS
-#define RK_DIRECT_BLOCKS 3
-#endif
 namespace rk::cuda {
 
 // What a thread is to do.
@@ -38,60 +33,7 @@ struct Seat {
   RK_DEVICE bool leads() const { return (number.remainder | task.head) == 0 && task.heads > 0; }
 };
 
-// For is_direct() plans. At a few tokens a launch lasts as long as one thread's instructions, so
-// this kernel knows its dtypes, and has no loop. Weight is void if no stream has a norm.
-template <typename T, typename Table, typename Weight>
-__global__ void __launch_bounds__(kMaxHeadThreads, RK_DIRECT_BLOCKS)
-    direct_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
-  const Rotation& rotation = plan.pass.rotation;
-  const Seat<T, true> seat(plan, stream_of_block(plan));
-  const auto& [stream, layout, settings, number, task, item] = seat;
-  TokenRead token_read(plan, task);
-  Cursor<T, true> in(stream.in, task.offset(stream.in), item.in);
-  const int64_t in_step = pinned(stream.in.head);
-  const int64_t ahead = pinned(plan.ahead * stream.in.token);
-  WeightsRead<T> weights_read(stream.norm.weight, 0, item.in, {kDType<Weight>, true, true});
-  TableRead<T, true, Tables::kPlain> table(rotation, task, item, {kDType<Table>, true});
-  Output<T, true> output(stream, settings, task, item.in);
-  const uint32_t run = pinned(static_cast<uint32_t>(layout.run));
-
-  wait_for_previous_kernel();
-  token_read.read(plan);
-  Array<Two<Chunk>, kLongestDirectRun> x;
-#pragma unroll
-  for (int i = 0; i < kLongestDirectRun; ++i) x[i] = in.load(i < task.heads, i * in_step);
-  if constexpr (!std::is_void_v<Weight>) weights_read.read(settings);
-  if (task.looks_ahead(plan)) {
-#pragma unroll
-    for (int i = 0; i < kLongestDirectRun; ++i) {
-      if (i < task.heads) in.prefetch(ahead + (i * in_step));
-    }
-  }
-  const Place place = token_read.place(plan, task, seat.leads());
-  table.read(plan, place, item);
-  output.aim(settings, place);
-
-  if (!std::is_void_v<Weight> && settings.has(Option::kNorm)) {
-    const Two<Values<T>> weights = weights_read.values(settings);
-#pragma unroll
-    for (int i = 0; i < kLongestDirectRun; ++i) {
-      if (i > 0 && i >= run) break;
-      const Two<Values<T>> values = unpack_both<T>(x[i]);
-      const Two<Values<T>> terms = values * values;
-      const float sum = fold(terms[0] + terms[1]);
-      if (i < task.heads)
-        x[i] = pack_both<T>(normalised<T>(settings, values, Rms(sum, settings), weights));
-    }
-  }
-  const Rotor<T, Tables::kPlain> rotor(rotation, settings, place, item, table);
-#pragma unroll
-  for (int i = 0; i < kLongestDirectRun; ++i) {
-    if (i < task.heads) output.write(stream, settings, rotor(settings, x[i]));
-  }
-}
-
-// For any options. It loads each head while it computes the one before.
+// It loads each head while it computes the one before.
 template <typename T, bool kAligned, Tables kTables>
 __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_constant__ Plan plan) {
   release_next_kernel();
@@ -118,8 +60,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   Output<T, kAligned> output(stream, settings, task, item.out);
   const uint32_t run = pinned(static_cast<uint32_t>(layout.run));
 
-  wait_for_previous_kernel();
-  token_read.read(plan);
+  wait_with(settings, token_read.digest(plan.lookup), in, in_step, weights_read, table, output,
+            run);
+  token_read.read(plan.lookup);
   Two<Chunk> next = in.load(task.heads > 0);
   if (has_norm) weights_read.read(settings);
   const int64_t ahead = task.looks_ahead(plan) ? plan.ahead * stream.in.token : 0;
@@ -130,7 +73,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   output.aim(settings, place);
   Two<Values<T>> weights;
   if (has_norm) weights = weights_read.values(settings);
-  const Rotor<T, kTables> rotor(rotation, settings, place, item, table);
+  const Rotor<T, kTables> rotor = table.rotor(rotation, settings, place, item);
 
 #pragma unroll 1
   for (int i = 0; i < run; ++i) {
@@ -144,7 +87,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
       sums.put<kAligned>(0, values * values, live);
       sums.finish();
       if (!live) continue;
-      x = pack_both<T>(normalised<T>(settings, values, Rms(sums.total(0), settings), weights));
+      x = pack_both<T>(normalised<T>(settings, values, Rms(sums.total(0), settings)) * weights);
       if (settings.has(Option::kWidened) && output.wanted()) {
         store_as<float, T, kAligned>(widened, task.offset(widened, i), normed, unpack_both<T>(x));
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backward_kernel.cuh"
+#include "cuda/direct_kernel.cuh"
 #include "cuda/head_kernel.cuh"
 #include "cuda/kernels.h"
 #include "cuda/long_kernels.cuh"
@@ -14,11 +15,17 @@ const void* erased(void (*kernel)(Parameter)) {
   return reinterpret_cast<const void*>(kernel);
 }
 
+template <typename T, typename Table, typename Weight>
+const void* direct_kernel_of(Variant variant) {
+  return variant.run == 1 ? erased(direct_kernel<T, Table, Weight, 1>)
+                          : erased(direct_kernel<T, Table, Weight, 2>);
+}
+
 template <typename T, typename Table>
-const void* direct_kernel_of(DType weight) {
-  if (weight == DType::kOther) return erased(direct_kernel<T, Table, void>);
-  if (weight == DType::kFloat32) return erased(direct_kernel<T, Table, float>);
-  return erased(direct_kernel<T, Table, T>);
+const void* direct_kernel_of(Variant variant) {
+  if (variant.weight == DType::kOther) return direct_kernel_of<T, Table, void>(variant);
+  if (variant.weight == DType::kFloat32) return direct_kernel_of<T, Table, float>(variant);
+  return direct_kernel_of<T, Table, T>(variant);
 }
 
 template <typename T, Form kForm>
@@ -27,9 +34,9 @@ const void* kernel_of(Variant variant) {
   constexpr Form kAtLeastAligned = kAligned ? kForm : Form::kAligned;
   constexpr Form kAtMostAligned = kAligned ? Form::kAligned : kForm;
   switch (variant.kernel) {
-    case Kernel::kDirectHeads:
-      return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant.weight)
-                                              : direct_kernel_of<T, T>(variant.weight);
+    case Kernel::kDirect:
+      return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant)
+                                              : direct_kernel_of<T, T>(variant);
     case Kernel::kHeads:
       return erased(head_kernel<T, kAligned, Tables::kAny>);
     case Kernel::kFullWidthHeads:

@@ -8,8 +8,9 @@
 namespace rk::cuda {
 
 enum class Kernel : uint8_t {
+  kDirect,  // takes a DirectPlan
+
   // These take a Plan. A thread takes one item of several heads:
-  kDirectHeads,  // the common options; sums, if any, need no shared memory
   kHeads,
   kFullWidthHeads,  // full-width tables and ties away from zero; no norm
   // A norm and its extras, with no rotation:
@@ -33,9 +34,6 @@ inline constexpr int kMaxHeadThreads = 256;
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int kMostThreads = 1024;
 
-// The most heads that a thread of kDirectHeads takes.
-inline constexpr int kLongestDirectRun = 2;
-
 enum class Form : uint8_t {
   kRagged,
   kAligned,  // every chunk is whole, and aligned in every tensor but weights and tables
@@ -45,9 +43,10 @@ enum class Form : uint8_t {
 struct Variant {
   Kernel kernel;
   Form form;
-  // For kDirectHeads: T or float32. The weight's is kOther if no stream has a norm.
+  // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
+  int run = 1;  // heads for each thread: 1 or 2
 };
 
 const void* float32_kernel(Variant variant);

@@ -10,8 +10,11 @@
 namespace rk::cuda {
 
 // Lets the next kernel start on its index arithmetic. A kernel calls this first of all.
+#ifndef RK_TRIGGER
+#define RK_TRIGGER 0
+#endif
 RK_DEVICE void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && RK_TRIGGER == 0
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -20,7 +23,9 @@ RK_DEVICE void release_next_kernel() {
 // behind that kernel.
 RK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
+  if (RK_TRIGGER == 1) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (RK_TRIGGER == 2) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

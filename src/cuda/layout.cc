@@ -145,7 +145,8 @@ void lay_out_channels(Plan& plan) {
 bool is_direct(const Plan& plan) {
   const Pass& pass = plan.pass;
   const Extras& extras = pass.extras;
-  if (!plan.vector_table || pass.rotation.scale != 1 || extras.residual || extras.widened ||
+  if (!plan.vector_table || pass.rotation.scale != 1 || pass.rotation.full_width ||
+      pass.rotation.rounding == Rounding::kFp32TiesAway || extras.residual || extras.widened ||
       extras.inverse_rms) {
     return false;
   }
@@ -163,6 +164,14 @@ bool is_direct(const Plan& plan) {
     }
   }
   return true;
+}
+
+int64_t total_items(const Plan& plan) {
+  int64_t items = 0;
+  for (int i = 0; i < plan.pass.stream_count; ++i) {
+    items += int64_t{plan.total} * plan.pass.streams[i].heads * plan.layouts[i].items.value;
+  }
+  return items;
 }
 
 int even_run(int heads, int64_t limit) {

@@ -52,6 +52,9 @@ void lay_out_channels(Plan& plan);
 // Whether an aligned plan suits the kDirect kernels.
 bool is_direct(const Plan& plan);
 
+// The items of all streams and tokens.
+int64_t total_items(const Plan& plan);
+
 // The longest run, up to `limit`, that wastes at most an eighth of the threads' work.
 int even_run(int heads, int64_t limit);
 

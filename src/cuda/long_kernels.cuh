@@ -52,7 +52,7 @@ __device__ __noinline__ Rotor<T, Tables::kAny> long_rotor(const Plan& plan, Sett
   const Rotation& rotation = plan.pass.rotation;
   TableRead<T, false, Tables::kAny> table(rotation, task, item, {rotation.cos.dtype, halves});
   table.read(plan, place, item);
-  return {rotation, settings, place, item, table};
+  return table.rotor(rotation, settings, place, item);
 }
 
 // A span of a head after its rotation. The span is one element, with anything after it, or a chunk
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
   wait_for_previous_kernel();
   if (task.heads == 0) return;
-  token_read.read(plan);
+  token_read.read(plan.lookup);
   const Place place = token_read.place(plan, task, threadIdx.x == 0 && task.head == 0);
   const auto terms = [&](int head, Span span) {
     const Values<T> x =
@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       if (norm_last) x = rotor(settings, x);
       if (norm && live) {
         WeightsRead<T> weights(norm.weight, task.offset(norm.weight, head), normed, format);
-        x = pack_both<T>(
-            normalised<T>(settings, unpack_both<T>(x), rms, weights.read_values(settings)));
+        x = pack_both<T>(normalised<T>(settings, unpack_both<T>(x), rms) *
+                         weights.read_values(settings));
         if (widened && output.wanted()) {
           store_as<float, T, false>(widened, task.offset(widened, head), normed, unpack_both<T>(x));
         }

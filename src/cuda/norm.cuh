@@ -19,6 +19,12 @@ struct Rms {
       : value(sqrtf(mean_of(sum, settings) + settings.eps)), inverse(1.0F / value) {}
 };
 
+template <int N>
+RK_DEVICE Two<Floats<N>> with_offset(const Settings& settings, const Two<Floats<N>>& weights) {
+  if (!settings.has(Option::kUnitOffset)) return weights;
+  return Two<Floats<N>>{filled<N>(1), filled<N>(1)} + weights;
+}
+
 RK_DEVICE Format weight_format(const Norm& norm, const Layout& layout) {
   return {norm.weight.dtype, layout.vector_weight};
 }
@@ -36,6 +42,8 @@ class WeightsRead {
         first_(pinned(static_cast<const char*>(weight.data) +
                       ((row + (spans[0].first * stride_)) * format.size()))) {}
 
+  RK_DEVICE uint32_t digest() const { return digest_of(first_); }
+
   RK_DEVICE void read(const Settings& settings) {
     if (!settings.has(Option::kWeighted)) return;
     const int64_t gap = (spans_[1].first - spans_[0].first) * stride_ * format_.size();
@@ -47,9 +55,8 @@ class WeightsRead {
   RK_DEVICE Two<Values<T>> values(const Settings& settings) const {
     const Values<T> ones = filled<kChunk<T>>(1);
     if (!format_.chunks && !settings.has(Option::kWeighted)) return {ones, ones};
-    const Two<Values<T>> w = {factors_[0].values(format_.dtype), factors_[1].values(format_.dtype)};
-    if (settings.has(Option::kUnitOffset)) return {ones + w[0], ones + w[1]};
-    return w;
+    return with_offset(settings, Two<Values<T>>{factors_[0].values(format_.dtype),
+                                                factors_[1].values(format_.dtype)});
   }
 
   // For where nothing is gained by waiting between the two.
@@ -66,16 +73,9 @@ class WeightsRead {
   Two<Factors<kChunk<T>>> factors_;
 };
 
-// Out of line: it is long, and rare in 16 bits. A zero dividend would make it slower still.
-template <int N>
-__device__ __noinline__ Floats<N> divide_slowly(Floats<N> x, float divisor) {
-  return each(
-      [=](float value) {
-        const bool zero = value == 0 && divisor > 0;
-        const float quotient = (zero ? 1 : value) / divisor;
-        return zero ? value : quotient;
-      },
-      x);
+// Out of line: in 16 bits it is rare. A zero dividend would make it slower still.
+static __device__ __noinline__ float divide_slowly(float x, float divisor) {
+  return x == 0 && divisor > 0 ? x : x / divisor;
 }
 
 RK_DEVICE bool is_safe_divisor(float divisor) {
@@ -92,13 +92,15 @@ RK_DEVICE Two<Floats<N>> divided(const Two<Floats<N>>& x, const Rms& rms, bool i
     const auto divide = [&](float value) { return divide_short(value, rms.value, rms.inverse); };
     return {each(divide, x[0]), each(divide, x[1])};
   }
-  return {divide_slowly(x[0], rms.value), divide_slowly(x[1], rms.value)};
+  const auto divide = [&](float value) {
+    return N == 4 ? value / rms.value : divide_slowly(value, rms.value);
+  };
+  return {each(divide, x[0]), each(divide, x[1])};
 }
 
-// The result before its last rounding.
+// What is then multiplied by the weights.
 template <typename T>
-RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x, const Rms& rms,
-                                    const Two<Values<T>>& weights) {
+RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x, const Rms& rms) {
   if (settings.has(Option::kDivide)) {
     x = divided(x, rms, sizeof(T) == 2 && settings.has(Option::kRoundSum));
   } else {
@@ -107,7 +109,7 @@ RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x, 
   if (sizeof(T) == 2 && settings.has(Option::kRoundBeforeWeight)) {
     x = {rounded<T>(x[0]), rounded<T>(x[1])};
   }
-  return x * weights;
+  return x;
 }
 
 }  // namespace rk::cuda

@@ -32,6 +32,10 @@ class NormItem {
     }
   }
 
+  RK_DEVICE uint32_t digest() const {
+    return digest_of(in_, residual_, weights_) ^ (kCommon ? digest_of(out_, sum_) : 0);
+  }
+
   RK_DEVICE void read(const Settings& settings) {
     in_bits_ = in_.load();
     residual_bits_ = residual_.load(settings.has(Option::kResidual));
@@ -66,7 +70,8 @@ class NormItem {
 
   RK_DEVICE void write(const Plan& plan, const Settings& settings, const Task& task,
                        const Two<Values<T>>& z, const Rms& rms) const {
-    const Two<Values<T>> y = normalised<T>(settings, z, rms, weights_.values(settings));
+    const Two<Values<T>> scaled = normalised<T>(settings, z, rms);
+    const Two<Values<T>> y = scaled * weights_.values(settings);
     if constexpr (kCommon) {
       out_.store(pack_both<T>(y));
     } else {
@@ -130,7 +135,7 @@ __global__ void __launch_bounds__(kMaxHeadThreads, 4)
   const StagedSums<1> sums(layout, row, index, spans);
   NormItem<T, kForm> item(plan, task, 0, spans);
 
-  wait_for_previous_kernel();
+  wait_with(settings, item);
   item.read(settings);
   item.read_weights(settings);
   item.look_ahead(plan, settings, task);
@@ -158,7 +163,7 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
   for (int i = 0; i < kItems; ++i) items[i] = {plan, task, 0, spans(i)};
 
-  wait_for_previous_kernel();
+  wait_with(settings, items[0]);
   if (task.heads == 0) return;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) items[i].read(settings);

@@ -52,10 +52,13 @@ class Output {
   }
 
   RK_DEVICE void aim(const Settings& settings, const Place& place) {
-    wanted_ = place.action != Action::kSkip && (place.cached || !settings.has(Option::kToCache));
+    wanted_ = place.writes(settings);
     cursor_.advance((place.block * block_bytes_) + (place.slot * slot_bytes_), 1);
   }
 
+  RK_DEVICE uint32_t digest() const {
+    return digest_of(cursor_, block_bytes_, slot_bytes_, head_bytes_);
+  }
   RK_DEVICE bool wanted() const { return wanted_; }
 
   RK_DEVICE void write(const Stream& stream, const Settings& settings, const Two<Chunk>& x) {

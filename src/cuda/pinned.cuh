@@ -14,6 +14,8 @@ RK_DEVICE uint32_t pinned(uint32_t value) {
   return value;
 }
 
+RK_DEVICE int32_t pinned(int32_t value) { return pinned(static_cast<uint32_t>(value)); }
+
 RK_DEVICE int64_t pinned(int64_t value) {
 #ifdef __CUDA_ARCH__
   asm volatile("" : "+l"(value));
@@ -42,6 +44,42 @@ RK_DEVICE float* pinned_shared(float* address) {
 RK_DEVICE Settings pinned(const Settings& settings) {
   const auto pin = [](float value) { return bits_as<float>(pinned(bits_as<uint32_t>(value))); };
   return {pinned(settings.options), pin(settings.eps), pin(settings.mean_factor)};
+}
+
+RK_DEVICE uint32_t digest(uint32_t value) { return value; }
+RK_DEVICE uint32_t digest(int32_t value) { return value; }
+RK_DEVICE uint32_t digest(int64_t value) { return value ^ (value >> 32); }
+RK_DEVICE uint32_t digest(const void* address) {
+  return digest(reinterpret_cast<int64_t>(address));
+}
+RK_DEVICE uint32_t digest(const Divisor& divisor) {
+  return divisor.value ^ divisor.multiplier ^ divisor.shift;
+}
+RK_DEVICE uint32_t digest(const Settings& settings) {
+  return settings.options ^ bits_as<uint32_t>(settings.eps) ^
+         bits_as<uint32_t>(settings.mean_factor);
+}
+template <typename Part>
+RK_DEVICE auto digest(const Part& part) -> decltype(part.digest()) {
+  return part.digest();
+}
+
+template <typename... Parts>
+RK_DEVICE uint32_t digest_of(const Parts&... parts) {
+  return (digest(parts) ^ ...);
+}
+
+// Waits for the previous kernel, but only once `parts` have been computed. The assembler does not
+// see pinned(), and moves the wait up past anything that has no effect, so they are given a
+// harmless one.
+template <typename... Parts>
+RK_DEVICE void wait_with([[maybe_unused]] const Parts&... parts) {
+#ifdef __CUDA_ARCH__
+#ifndef RK_NO_DIGEST
+  if (digest_of(parts...) == 0x9E3779B9U) __nanosleep(0);
+#endif
+#endif
+  wait_for_previous_kernel();
 }
 
 }  // namespace rk::cuda

@@ -1,8 +1,8 @@
-// The rotation of one item, and the table entries that it needs.
+// The rotation of one item.
 #pragma once
 
-#include "cuda/factors.cuh"
-#include "cuda/token.cuh"
+#include "core/token.h"
+#include "cuda/chunk.cuh"
 
 namespace rk::cuda {
 
@@ -45,99 +45,26 @@ enum class Tables : uint8_t {
   kFullWidth,  // also full-width ones, and ties away from zero
 };
 
-RK_DEVICE Format table_format(const Plan& plan) {
-  return {plan.pass.rotation.cos.dtype, plan.vector_table};
-}
-
 // Side 1 is the second half of a full-width table.
 template <Tables kTables>
 inline constexpr int kSidesOf = kTables == Tables::kFullWidth ? 2 : 1;
-
-// The table entries of one item: their addresses but for the row, and then the entries as loaded.
-template <typename T, bool kAligned, Tables kTables>
-class TableRead {
- public:
-  Array<Factors<kChunk<T>>, kSidesOf<kTables>> cos;
-  Array<Factors<kChunk<T>>, kSidesOf<kTables>> sin;
-  Format format;
-
-  RK_DEVICE TableRead(const Rotation& rotation, const Task& task, const Item& item, Format format)
-      : format(format),
-        cos_(address(rotation.cos, task, item)),
-        sin_(address(rotation.sin, task, item)) {}
-
-  RK_DEVICE void read(const Plan& plan, const Place& place, const Item& item) {
-    if (!item.rotated || place.action != Action::kRotate) return;
-    const Rotation& rotation = plan.pass.rotation;
-#pragma unroll
-    for (int side = 0; side < kSidesOf<kTables>; ++side) {
-      const uint32_t shift = rotation.full_width ? side * rotation.pairs : 0;
-      if (format.halves) {
-        read_halves(cos[side], cos_, (place.rows[0] * rotation.cos.token) + shift, item);
-        read_halves(sin[side], sin_, (place.rows[0] * rotation.sin.token) + shift, item);
-      } else {
-        gather(cos[side], cos_, rotation.cos, shift, plan.pass.positions, place, item);
-        gather(sin[side], sin_, rotation.sin, shift, plan.pass.positions, place, item);
-      }
-    }
-  }
-
- private:
-  RK_DEVICE const char* address(const View& table, const Task& task, const Item& item) const {
-    const int64_t stride = format.halves ? 1 : table.channel;
-    return pinned(static_cast<const char*>(table.data) +
-                  (((task.b * table.batch) + (item.pairs[0].first * stride)) * format.size()));
-  }
-
-  RK_DEVICE void read_halves(Factors<kChunk<T>>& factors, const char* first, int64_t row,
-                             const Item& item) const {
-    const char* low = first + (row * format.size());
-    const char* high = low + ((item.pairs[1].first - item.pairs[0].first) * format.size());
-    factors.read_halves({low, high}, {true, kAligned || item.pairs[1].count > 0}, format.dtype);
-  }
-
-  // Has no branches, so that the loads overlap.
-  RK_DEVICE void gather(Factors<kChunk<T>>& factors, const char* first, const View& table,
-                        uint32_t shift, const Positions& positions, const Place& place,
-                        const Item& item) const {
-    factors.gather(format.dtype, [&](int half, int i) {
-      const Span span = item.pairs[half];
-      const uint32_t pair = kAligned || i < span.count ? span.first + i : item.pairs[0].first;
-      const int axis = positions.axis_of(pair % kMaxMappedPairs);
-      const Words<kMaxAxes>& rows = place.rows;
-      const uint32_t odd = axis == 1 ? rows[1] : rows[3];
-      const uint32_t even = axis == 0 ? rows[0] : rows[2];
-      const uint32_t row = axis % 2 != 0 ? odd : even;
-      const uint32_t column = pair - item.pairs[0].first + shift;
-      return first + (row * (table.token * format.size())) +
-             (column * (table.channel * format.size()));
-    });
-  }
-
-  const char* cos_;
-  const char* sin_;
-};
 
 // Rotates the same item of any head of one token.
 template <typename T, Tables kTables>
 class Rotor {
  public:
-  Rotor() = default;
-  template <bool kAligned>
-  RK_DEVICE Rotor(const Rotation& rotation, const Settings& settings, const Place& place,
-                  const Item& item, const TableRead<T, kAligned, kTables>& read)
-      : rotated_(item.rotated), keep_(place.action == Action::kKeep) {
-    if (!rotated_) return;
+  using Sides = Array<Values<T>, kSidesOf<kTables>>;
+
+  // For a plain item.
+  RK_DEVICE Rotor() {}
+
+  RK_DEVICE Rotor(const Settings& settings, Action action, const Sides& cos, const Sides& sin)
+      : cos_(cos), sin_(sin), rotated_(true), keep_(action == Action::kKeep) {
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
-      cos_[side] = read.cos[side].values(read.format.dtype);
-      sin_[side] = read.sin[side].values(read.format.dtype);
-      if (kTables != Tables::kPlain && rotation.scale != 1) {
-        cos_[side] = rounded<T>(cos_[side] * rotation.scale);
-        sin_[side] = rounded<T>(sin_[side] * rotation.scale);
+      if (settings.has(Option::kInverse) || action == Action::kPoison) {
+        sin_[side] = sin_[side] * (action == Action::kPoison ? NAN : -1.0F);
       }
-      if (settings.has(Option::kInverse)) sin_[side] = sin_[side] * -1.0F;
-      if (place.action == Action::kPoison) cos_[side] = filled<kChunk<T>>(NAN);
       if (is_packed(settings)) {
         keep_packed(cos_[side]);
         keep_packed(sin_[side]);

@@ -14,64 +14,80 @@ struct Place {
   uint32_t slot;
   Action action;
   bool cached;
-};
 
-// The long way, out of line to keep the short one compact.
-static __device__ __noinline__ Place locate_slowly(const Plan& plan, Task task, RawToken raw,
-                                                   bool reports) {
-  const Token token = locate(plan.pass, task.b, task.s, raw);
-  const auto low = [](int64_t value) { return static_cast<uint32_t>(value); };
-  if (reports && token.action == Action::kPoison) {
-    const Fault& fault = token.fault;
-    const uint32_t shown =
-        task.token < FaultRecord::kLastToken ? task.token : FaultRecord::kLastToken;
-    store_piece<0, 16>(Chunk{low(fault.value), low(fault.value >> 32), low(fault.limit),
-                             shown << FaultRecord::kKindBits | static_cast<uint32_t>(fault.kind)},
-                       plan.faults);
+  RK_DEVICE bool writes(const Settings& settings) const {
+    return action != Action::kSkip && (cached || !settings.has(Option::kToCache));
   }
-  return {{low(token.rows[0]), low(token.rows[1]), low(token.rows[2]), low(token.rows[3])},
-          low(token.block),
-          low(token.slot),
-          token.action,
-          token.cached};
-}
+};
 
 class TokenRead {
  public:
-  RK_DEVICE TokenRead(const Plan& plan, const Task& task)
-      : position_(address(plan.pass.positions.ids, task)),
-        slot_(address(plan.pass.slots.ids, task)),
-        added_((task.b * plan.lookup.batch_step) + (task.s * plan.lookup.token_step)) {}
+  RK_DEVICE TokenRead(const Lookup& lookup, const int32_t* position, const int32_t* slot,
+                      uint32_t b, uint32_t s)
+      : position_(pinned(position)),
+        slot_(pinned(slot)),
+        added_(pinned((b * lookup.batch_step) + (s * lookup.token_step))) {}
 
-  RK_DEVICE void read(const Plan& plan) {
-    const Lookup& lookup = plan.lookup;
+  RK_DEVICE TokenRead(const Plan& plan, const Task& task)
+      : TokenRead(plan.lookup, address(plan.pass.positions.ids, task),
+                  address(plan.pass.slots.ids, task), task.b, task.s) {}
+
+  RK_DEVICE uint32_t digest(const Lookup& lookup) const {
+    return digest_of(position_, slot_, added_, lookup.ids, lookup.rows, lookup.slots,
+                     lookup.position_words, lookup.slot_words, lookup.block_size);
+  }
+
+  RK_DEVICE void read(const Lookup& lookup) {
     if (lookup.position_words > 0) raw_.position.low = position_[0];
     if (lookup.position_words > 1) raw_.position.high = position_[1];
     if (lookup.slot_words > 0) raw_.slot.low = slot_[0];
     if (lookup.slot_words > 1) raw_.slot.high = slot_[1];
   }
 
-  // If `reports`, this thread tells the host about a bad token.
-  RK_DEVICE Place place(const Plan& plan, const Task& task, bool reports) const {
+  // If `reports`, this thread tells the host about a bad token, as the `index`-th.
+  template <typename AnyPlan>
+  RK_DEVICE Place place(const AnyPlan& plan, uint32_t b, uint32_t s, uint32_t index,
+                        bool reports) const {
     const Lookup& lookup = plan.lookup;
     const auto id = static_cast<uint32_t>(raw_.position.low);
     const uint32_t position = id + added_;
     const uint32_t slot = lookup.slot_words > 0 ? raw_.slot.low : position;
     const bool in_range = ((raw_.position.high | raw_.slot.high) == 0) & (id < lookup.ids) &
                           (position < lookup.rows) & (slot < lookup.slots);
-    if (__builtin_expect(!in_range, 0)) return locate_slowly(plan, task, raw_, reports);
     const auto [block, within] = lookup.block_size.divide(slot);
-    return {{position},
-            lookup.dense ? task.b : block,
-            static_cast<uint32_t>(within),
-            Action::kRotate,
-            true};
+    if (__builtin_expect(in_range, 1)) {
+      return {{position},
+              lookup.dense ? b : block,
+              static_cast<uint32_t>(within),
+              Action::kRotate,
+              true};
+    }
+    const Token token = locate(plan.pass, b, s, raw_);
+    if (reports && token.action == Action::kPoison) report(plan.faults, token.fault, index);
+    return {{low(token.rows[0]), low(token.rows[1]), low(token.rows[2]), low(token.rows[3])},
+            low(token.block),
+            low(token.slot),
+            token.action,
+            token.cached};
+  }
+
+  RK_DEVICE Place place(const Plan& plan, const Task& task, bool reports) const {
+    return place(plan, task.b, task.s, task.token, reports);
   }
 
  private:
+  RK_DEVICE static uint32_t low(int64_t value) { return static_cast<uint32_t>(value); }
+
   RK_DEVICE static const int32_t* address(const View& ids, const Task& task) {
     const int words = ids.dtype == DType::kInt64 ? 2 : 1;
-    return pinned(static_cast<const int32_t*>(ids.data) + (ids.offset(task.b, task.s) * words));
+    return static_cast<const int32_t*>(ids.data) + (ids.offset(task.b, task.s) * words);
+  }
+
+  RK_DEVICE static void report(FaultRecord* record, const Fault& fault, uint32_t token) {
+    const uint32_t shown = token < FaultRecord::kLastToken ? token : FaultRecord::kLastToken;
+    store_piece<0, 16>(Chunk{low(fault.value), low(fault.value >> 32), low(fault.limit),
+                             shown << FaultRecord::kKindBits | static_cast<uint32_t>(fault.kind)},
+                       record);
   }
 
   const int32_t* position_;

@@ -18,13 +18,14 @@ inline constexpr int kSlabTokens = 512;
 inline constexpr int kLargeBytes = 12 << 20;
 inline constexpr int kAheadBytes = 4 << 20;
 
-// A wide row takes two items a thread from this many threads on, if its launch fills the GPU.
-inline constexpr int kTwoItemThreads = 512;
+// The direct kernel's block, and the items for each SM from which its threads take two heads.
+inline constexpr int kDirectThreads = 128;
+inline constexpr int kTwoHeadItems = 1024;
 
 // On any GPU, a gradient is planned as one wave of blocks on this many SMs, with this many threads
 // each.
 inline constexpr int kWaveMultiprocessors = 132;
 inline constexpr int kBackwardThreads = 512;
-inline constexpr int kLongestBackwardRun = 8;
+inline constexpr int kLongestBackwardRun = 2;
 
 }  // namespace rk::cuda::tuning

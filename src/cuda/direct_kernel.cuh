@@ -108,16 +108,12 @@ __global__ void __launch_bounds__(kMaxHeadThreads, RK_DIRECT_BLOCKS)
                  out_size);
 
   if (kNorms && settings.has(Option::kNorm)) {
-    Floats<kRun> sums;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const Two<Values<T>> terms = unpack_both<T>(x[i]) * unpack_both<T>(x[i]);
-      sums[i] = fold(terms[0] + terms[1]);
-    }
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+      const Two<Values<T>> values = unpack_both<T>(x[i]);
+      const Two<Values<T>> terms = values * values;
       const Two<Values<T>> y =
-          normalised<T>(settings, unpack_both<T>(x[i]), Rms(sums[i], settings));
+          normalised<T>(settings, values, Rms(fold(terms[0] + terms[1]), settings));
       const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
                                 weights[1].values(kDType<Weight>)};
       x[i] = pack_both<T>(y * with_offset(settings, w));

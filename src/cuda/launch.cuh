@@ -29,6 +29,21 @@ RK_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// The same whatever `needed` is, but it has to be computed first.
+RK_DEVICE void wait_for_previous_kernel([[maybe_unused]] unsigned needed) {
+#if __CUDA_ARCH__ >= 900
+  if (RK_TRIGGER == 1)
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p griddepcontrol.launch_dependents; @!p "
+        "griddepcontrol.launch_dependents; }" ::"r"(needed));
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p griddepcontrol.wait; @!p griddepcontrol.wait; }" ::
+          "r"(needed)
+      : "memory");
+  if (RK_TRIGGER == 2) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // The launch's dynamic shared memory, aligned to 16 bytes.
 RK_DEVICE float* shared_floats() {
   extern __shared__ float4 shared_memory[];

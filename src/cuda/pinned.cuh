@@ -70,16 +70,14 @@ RK_DEVICE uint32_t digest_of(const Parts&... parts) {
 }
 
 // Waits for the previous kernel, but only once `parts` have been computed. The assembler does not
-// see pinned(), and moves the wait up past anything that has no effect, so they are given a
-// harmless one.
+// see pinned(), and would move the wait up past them.
 template <typename... Parts>
-RK_DEVICE void wait_with([[maybe_unused]] const Parts&... parts) {
-#ifdef __CUDA_ARCH__
+RK_DEVICE void wait_with(const Parts&... parts) {
 #ifndef RK_NO_DIGEST
-  if (digest_of(parts...) == 0x9E3779B9U) __nanosleep(0);
-#endif
-#endif
+  wait_for_previous_kernel(digest_of(parts...));
+#else
   wait_for_previous_kernel();
+#endif
 }
 
 }  // namespace rk::cuda

@@ -53,10 +53,11 @@ sanitize-cuda: $(STAMP)/ropekit $(call groups,test)
 	compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.sanitize
 	compute-sanitizer --tool racecheck --error-exitcode 1 python -m tests.sanitize
 
-# Needs clang with libFuzzer.
+# Needs clang 15 or later, with libFuzzer.
+FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 600
 fuzz: $(call groups,build)
-	CXX=clang++ $(CONFIGURE_TESTS) -B build/fuzz -DRK_SANITIZE=fuzzer-no-link,address,undefined
+	CXX=$(FUZZ_CXX) $(CONFIGURE_TESTS) -B build/fuzz -DRK_SANITIZE=fuzzer-no-link,address,undefined
 	cmake --build build/fuzz --target fuzz_api
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && tests/cpp/fuzz_api -max_total_time=$(FUZZ_SECONDS) corpus

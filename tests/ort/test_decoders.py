@@ -13,7 +13,7 @@ from tests.ort.models import assert_close, census, open_session, run, run_profil
 FAMILIES = ("llama", "qwen3", "gemma3_text")
 SHAPES = ((1, 7, 0), (1, 1, 9), (3, 4, 6))  # batch, new tokens, cached tokens
 TOLERANCE = {"float32": 2e-5, "float16": 2e-2}
-REPLACED = ("Sqrt", "Neg", "ReduceMean", "RMSNormalization", "RotaryEmbedding")
+REPLACED = ("Sqrt", "Neg", "ReduceMean", "RotaryEmbedding")
 
 
 def reference(model, inputs):

@@ -177,6 +177,21 @@ def test_what_stock_cannot_run_is_taken_by_default(index, dtype, taken):
     assert (name in census(rk.onnx.optimize(model))) == taken
 
 
+@pytest.mark.parametrize(
+    ("shape", "dynamic", "device", "taken"),
+    [
+        ((1024, 1024), {}, "cpu", True),
+        ((1024, 1024), {0: "tokens"}, "cpu", False),
+        ((1024, 1024), {0: "tokens"}, None, False),
+        ((1024, 1024), {0: "tokens"}, "cuda", True),
+    ],
+)
+def test_a_single_node_is_taken_by_default_only_where_it_wins(shape, dynamic, device, taken):
+    inputs = {"x": np.empty(shape, FP32), "w": floats(1024)}
+    model = build("y = RMSNormalization(x, w)", inputs, ["y"], opset=23, dynamic={"x": dynamic})
+    assert census(rk.onnx.optimize(model, device=device))["rms_normalization"] == taken
+
+
 def test_the_opset_falls_only_if_range_alone_needs_it():
     inputs = {name: np.array(x, FP32) for name, x in zip("abc", (0, 1e5, 0.1), strict=True)}
     model = build("r = Range(a, b, c) y = Neg(r)", inputs, ["y"], opset=27)

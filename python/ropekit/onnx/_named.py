@@ -114,7 +114,7 @@ def _take(node: ir.Node, schema: ops.Schema, editor: Editor, lowered: bool) -> N
         or (schema.name == "range" and (lowered or ir.DataType.FLOAT16 in dtypes))
         or "use_fp32_arithmetic" in node.attributes
     )
-    faster = _policy.is_faster(schema.name, editor.device)
+    faster = _policy.is_faster(schema.name, facts[node.inputs[0]], editor.device)
     require(lacking or faster or editor.claim == "all", _policy.NOT_FASTER)
 
     wanted = [bool(value.name) for value in node.outputs]

@@ -1,27 +1,37 @@
 """When ropekit should take what it can run. benchmarks/onnx_operators.py measures the choices."""
 
+import math
+
 import onnx_ir as ir
 
+from ropekit.onnx._facts import Fact
 from ropekit.onnx._graph import readers
 
 ATTENTION_ABSORBS = (
     "on CUDA, ONNX Runtime folds it into GroupQueryAttention; optimize for the CPU alone to take it"
 )
-NOT_FASTER = "ONNX Runtime's own kernel is as fast; claim='all' takes it"
+NOT_FASTER = "at small sizes ONNX Runtime's own kernel is as fast; claim='all' takes it"
 
-# Single nodes that ropekit runs faster than ONNX Runtime does, on each device.
-_ROTARY_AND_NORMS = {
-    "rotary_embedding",
-    "contrib_rotary_embedding",
-    "rms_normalization",
-    "simplified_layer_normalization",
-    "skip_simplified_layer_normalization",
-}
-_FASTER = {"cpu": _ROTARY_AND_NORMS, "cuda": _ROTARY_AND_NORMS}
+_NORMS = ("rms_normalization", "simplified_layer_normalization")
+_SKIP_NORM = "skip_simplified_layer_normalization"
 
 
-def is_faster(name: str, device: str | None) -> bool:
-    return all(name in names for kind, names in _FASTER.items() if device in (kind, None))
+def is_faster(name: str, x: Fact, device: str | None) -> bool:
+    """Whether a single node wins even when each of its input's dynamic sizes is 1."""
+    values = math.prod(size for size in x.dims or () if isinstance(size, int))
+    return (device == "cuda" or values >= _cpu_threshold(name, x.dtype)) and (
+        device == "cpu" or name in _FASTER_ON_CUDA
+    )
+
+
+def _cpu_threshold(name: str, dtype: ir.DataType | None) -> float:
+    """The values that repay a call, which costs half a microsecond more than a built-in one."""
+    if name == _SKIP_NORM or (name in _NORMS and dtype == ir.DataType.FLOAT16):
+        return 1024
+    return math.inf if name == "range" else 1 << 20
+
+
+_FASTER_ON_CUDA = {*_NORMS, _SKIP_NORM, "rotary_embedding", "contrib_rotary_embedding"}
 
 
 def attention_absorbs(value: ir.Value, device: str | None) -> bool:

@@ -100,7 +100,8 @@ class Facts:
                 contents = self._contents(node)
         for value, fact in zip(node.outputs, found, strict=True):
             self._facts[value] = _completed(fact, value)
-        if contents is not None and contents.size <= _MAX_CONTENTS:
+        bits = 32 if found[0].dtype == ir.DataType.INT32 else 64
+        if contents is not None and contents.size <= _MAX_CONTENTS and _fit(contents, bits):
             items = np.array([_plain(item) for item in contents.flat], object)
             self[node.outputs[0]] = Fact(
                 found[0].dtype, contents.shape, items.reshape(contents.shape)
@@ -136,6 +137,7 @@ class Facts:
                 opset_imports=[onnx.helper.make_opsetid("", self._opsets[""])],
             )
         except (
+            ValueError,  # a size past 64 bits
             onnx.defs.SchemaError,
             onnx.checker.ValidationError,
             onnx.shape_inference.InferenceError,
@@ -199,9 +201,7 @@ class Facts:
             case "Identity":
                 result = x
             case "Cast" if attribute(node, "to") in (ir.DataType.INT64, ir.DataType.INT32):
-                # Bounds such as 2^63 - 1 do not survive a narrowing.
-                fits = all(not isinstance(item, int) or abs(item) < 2**31 for item in x.flat)
-                result = x if fits or attribute(node, "to") == ir.DataType.INT64 else None
+                result = x
             case "Concat":
                 result = np.concatenate(arrays, axis)
             case "Gather":
@@ -219,6 +219,11 @@ class Facts:
                 if fill is not None and fill.dtype in _INDEX_TYPES:
                     result = np.full(numbers[0], fill.numpy().item(), object)
         return None if result is None else np.asarray(result, object)
+
+
+def _fit(contents: NDArray[Any], bits: int) -> bool:
+    limit = 1 << (bits - 1)
+    return all(not isinstance(item, int) or -limit <= item < limit for item in contents.flat)
 
 
 def _divide(a: Dim, b: Dim) -> Dim:

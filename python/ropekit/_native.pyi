@@ -1,4 +1,4 @@
-"""The compiled module. With `guard`, a call returns NotImplemented if it needs torch's dispatcher."""
+"""The compiled module. With `guard`, a call that needs torch's dispatcher gives NotImplemented."""
 
 from collections.abc import Sequence
 from typing import Any

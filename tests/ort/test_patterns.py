@@ -325,6 +325,11 @@ REPEAT = """
             True,
         ),
         (("", ""), "t = Transpose <perm = [1, 0, 2, 3]> (repeated) y = MatMul(left, t)", False),
+        (
+            ("merged", "flat"),
+            "t = Transpose <perm = [0, 2, 1]> (repeated) r = Reshape(t, merged) y = MatMul(left, r)",
+            True,
+        ),
         (("", ""), "y = MatMul(repeated, left)", False),
         (("", ""), "y = MatMul(one_head, repeated)", False),
         (("", ""), "p = MatMul(left, repeated) y = Add(p, repeated)", False),
@@ -341,5 +346,6 @@ REPEAT = """
 def test_repeated_heads(edit, reader, removed):
     inputs = {"x": floats(6, 2, 8, 8), "left": floats(6, 6, 8, 8), "one_head": floats(6, 1, 8, 8)}
     constants = {"copies": [1, 1, 3, 1, 1], "tiles": [1, 3, 1, 1, 1], "merged": [6, 6, 8, 8]}
+    constants["flat"] = [36, 8, 8]
     model = build(REPEAT.replace(*edit) + reader, inputs, ["y"], CONSTANTS | constants)
     assert ("Expand" not in census(check_rewrite(model, inputs))) == removed

@@ -31,7 +31,7 @@ _WHAT = "repetition of KV heads"
 class Repeat:
     nodes: tuple[ir.Node, ...]
     x: ir.Value  # [batch, groups, tokens, width]
-    result: ir.Value  # [batch, heads, tokens, width]
+    result: ir.Value  # [batch, heads, tokens, width], or with its first two axes as one
     groups: int
     heads: int
 
@@ -63,12 +63,13 @@ def _match(expand: ir.Node | None, facts: Facts) -> Repeat | None:
         return None
     batch, groups, tokens, width = dims
     copies = expanded[2]
+    merged = [(batch, groups * copies, tokens, width), (batch * groups * copies, tokens, width)]
     require(
         isinstance(groups, int)
         and isinstance(copies, int)
         and facts.dims(widen.outputs[0]) == (batch, groups, 1, tokens, width)
         and expanded == (batch, groups, copies, tokens, width)
-        and facts.dims(result) == (batch, groups * copies, tokens, width),
+        and facts.dims(result) in merged,
         "its sizes are not known to be those of a plain repetition",
     )
     require_private((widen, expand, merge), result)
@@ -78,8 +79,9 @@ def _match(expand: ir.Node | None, facts: Facts) -> Repeat | None:
 def _group_attention(attention: ir.Node, editor: Editor) -> None:
     merges = [producer(value, "Reshape") for value in attention.inputs[1:3]]
     k, v = (_match(m and producer(m.inputs[0], "Expand"), editor.facts) for m in merges)
-    if k is None or v is None or k.groups != v.groups:
+    if k is None or v is None or (k.groups, k.heads) != (v.groups, v.heads):
         raise NearMiss("keys and values are not repeated alike")
+    require(len(editor.facts.dims(k.result)) == 4, "its Attention takes another layout")
     require(
         all(only_reader(repeat.result, "Attention") for repeat in (k, v)),
         "the repeated heads are also used elsewhere",
@@ -103,7 +105,7 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
     while True:
         value = nodes[-1].outputs[0]
         node = only_reader(value, "Mul", "Cast")
-        if transposition := _transposition(value, facts):
+        if transposition := _transposition(value, repeat, facts):
             nodes += transposition
             steps.append(("Transpose", [], {"perm": [0, 1, 3, 2]}))
         elif node is not None and node.op_type == "Cast":
@@ -117,6 +119,7 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
     product = only_reader(nodes[-1].outputs[0], "MatMul")
     if product is None or product.inputs[0] is nodes[-1].outputs[0]:
         raise NearMiss("its only reader is not an Attention node or a MatMul")
+    require(len(facts.dims(nodes[-1].outputs[0])) == 4, "its MatMul takes another layout")
     left = operand(product)
     dims = facts.dims(left)
     require(len(dims) == 4 and dims[1] == repeat.heads, "the MatMul's other side has other heads")
@@ -137,20 +140,19 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
     editor.replace({product.outputs[0]: result}, nodes)
 
 
-def _transposition(x: ir.Value, facts: Facts) -> list[ir.Node]:
+def _transposition(x: ir.Value, repeat: Repeat, facts: Facts) -> list[ir.Node]:
     """The nodes that swap the last two axes: a Transpose, or the same on a rank-3 view."""
-    direct = only_reader(x, "Transpose")
-    if direct is not None:
-        return [direct] if list(attribute(direct, "perm", ())) == [0, 1, 3, 2] else []
+    rows, columns = facts.dims(x)[-2:]
     flatten = only_reader(x, "Reshape")
-    swap = flatten and only_reader(flatten.outputs[0], "Transpose")
-    restore = swap and only_reader(swap.outputs[0], "Reshape")
-    if flatten is None or swap is None or restore is None:
+    swap = only_reader(flatten.outputs[0] if flatten else x, "Transpose")
+    if swap is None or facts.dims(swap.inputs[0])[-2:] != (rows, columns):
         return []
-    batch, heads, tokens, width = facts.dims(x)
-    swaps = (
-        facts.dims(flatten.outputs[0])[1:] == (tokens, width)
-        and list(attribute(swap, "perm", ())) == [0, 2, 1]
-        and facts.dims(restore.outputs[0]) == (batch, heads, width, tokens)
-    )
-    return [flatten, swap, restore] if swaps else []
+    restore = only_reader(swap.outputs[0], "Reshape")
+    match list(attribute(swap, "perm", ())):
+        case [0, 1, 3, 2] if flatten is None:
+            return [swap]
+        case [0, 2, 1] if restore is not None:
+            whole = (facts.dims(repeat.x)[0], repeat.heads, columns, rows)
+            if facts.dims(restore.outputs[0]) == whole:
+                return [*filter(None, [flatten]), swap, restore]
+    return []

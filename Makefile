@@ -60,7 +60,8 @@ fuzz: $(call groups,build)
 	CXX=$(FUZZ_CXX) $(CONFIGURE_TESTS) -B build/fuzz -DRK_SANITIZE=fuzzer-no-link,address,undefined
 	cmake --build build/fuzz --target fuzz_api
 	mkdir -p build/fuzz/corpus
-	cd build/fuzz && tests/cpp/fuzz_api -max_total_time=$(FUZZ_SECONDS) corpus
+	cd build/fuzz && tests/cpp/fuzz_api -max_total_time=$(FUZZ_SECONDS) \
+		-max_len=512 -len_control=0 -timeout=25 corpus
 
 clean:
 	rm -rf build $(VENV)

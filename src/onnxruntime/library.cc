@@ -92,11 +92,11 @@ Registration::Registration(const OrtApi& api, const Operator& op, std::string na
     return i == self(op).op.typed_input ? self(op).type : kAnyType;
   };
   GetInputCharacteristic = [](Op op, size_t i) {
-    const bool optional = (self(op).op.optional_inputs >> i & 1) != 0;
+    const bool optional = (self(op).op.optional_inputs >> i & 1U) != 0;
     return optional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
   };
   GetInputMemoryType = [](Op op, size_t i) {
-    const bool host = self(op).gpu && (self(op).op.host_inputs >> i & 1) != 0;
+    const bool host = self(op).gpu && (self(op).op.host_inputs >> i & 1U) != 0;
     return host ? OrtMemTypeCPUInput : OrtMemTypeDefault;
   };
   GetOutputTypeCount = [](Op op) { return self(op).op.outputs.size(); };

@@ -24,7 +24,7 @@ class Named final : public Kernel {
   }
 
   void infer(Shapes& shapes) const override {
-    DLTensor tensors[RK_OP_MAX_INPUTS] = {};
+    DLTensor tensors[RK_OP_MAX_INPUTS];
     const DLTensor* inputs[RK_OP_MAX_INPUTS] = {};
     std::vector<int64_t> sizes[RK_OP_MAX_INPUTS];
     Dims first;
@@ -33,7 +33,8 @@ class Named final : public Kernel {
       if (!input) continue;
       if (i == 0) first = input->dims;
       for (const Dim& dim : input->dims) sizes[i].push_back(dim.size);
-      tensors[i] = {.ndim = sizes[i].empty() ? RK_UNKNOWN : static_cast<int32_t>(sizes[i].size()),
+      tensors[i] = {.device = {kDLCPU, 0},
+                    .ndim = sizes[i].empty() ? RK_UNKNOWN : static_cast<int32_t>(sizes[i].size()),
                     .dtype = to_dlpack(input->type),
                     .shape = sizes[i].data()};
       inputs[i] = &tensors[i];
@@ -61,7 +62,7 @@ class Named final : public Kernel {
       }
     };
     for (size_t i = 0; i < RK_OP_MAX_INPUTS; ++i) {
-      require((schema_.written_inputs >> i & 1) == 0 || run.input(i) == nullptr,
+      require((schema_.written_inputs >> i & 1U) == 0 || run.input(i) == nullptr,
               "ONNX inputs are read-only: leave out ", schema_.inputs[i]);
     }
     const rk_op_args args = arguments(run.inputs(), outputs);
@@ -87,7 +88,7 @@ class Named final : public Kernel {
       if (dim.known() || output.factor[i] == RK_UNKNOWN || first.empty()) continue;
       dim.size = output.factor[i];
       for (size_t axis = 0; axis < first.size(); ++axis) {
-        if ((output.axes[i] >> axis & 1) != 0) dim = dim * first[axis];
+        if ((output.axes[i] >> axis & 1U) != 0) dim = dim * first[axis];
       }
     }
     return dims;

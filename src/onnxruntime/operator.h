@@ -39,10 +39,10 @@ struct Operator {
 
 // The attributes that both fused operators have.
 inline rk_norm read_norm(const Attributes& attributes) {
-  return {.eps = attributes.real("epsilon", 1e-6F),
-          .flags = static_cast<uint32_t>(
-              (attributes.flag("divide") ? RK_NORM_DIVIDE : 0) |
-              (attributes.flag("round_before_weight") ? RK_NORM_ROUND_BEFORE_WEIGHT : 0))};
+  rk_norm norm{.eps = attributes.real("epsilon", 1e-6F)};
+  if (attributes.flag("divide")) norm.flags |= uint32_t{RK_NORM_DIVIDE};
+  if (attributes.flag("round_before_weight")) norm.flags |= uint32_t{RK_NORM_ROUND_BEFORE_WEIGHT};
+  return norm;
 }
 
 Operator rope_operator();

@@ -7,7 +7,7 @@
 namespace rk::ort {
 namespace {
 
-constexpr int64_t kSerialBytes = 128 << 10;
+constexpr int64_t kSerialBytes = int64_t{128} * 1024;
 
 int64_t heads(const DLTensor& t) { return t.shape[0] * t.shape[1]; }
 int64_t head_bytes(const DLTensor& t) { return t.shape[2] * t.shape[3] * t.dtype.bits / 8; }

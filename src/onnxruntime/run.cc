@@ -19,7 +19,7 @@ Run::Run(const OrtApi& api, OrtKernelContext* node, rk_error_sink* errors, uint3
     const OrtValue* value = nullptr;
     check(api, api.KernelContext_GetInput(node, i, &value));
     if (value == nullptr) continue;
-    tensors_[i] = describe(value, on_gpu() && (host_inputs >> i & 1) == 0);
+    tensors_[i] = describe(value, on_gpu() && (host_inputs >> i & 1U) == 0);
     inputs_[i] = &tensors_[i];
   }
 }

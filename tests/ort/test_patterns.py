@@ -327,7 +327,7 @@ REPEAT = """
         (("", ""), "t = Transpose <perm = [1, 0, 2, 3]> (repeated) y = MatMul(left, t)", False),
         (
             ("merged", "flat"),
-            "t = Transpose <perm = [0, 2, 1]> (repeated) r = Reshape(t, merged) y = MatMul(left, r)",
+            "t = Transpose <perm=[0, 2, 1]> (repeated) r = Reshape(t, merged) y = MatMul(left, r)",
             True,
         ),
         (("", ""), "y = MatMul(repeated, left)", False),

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/cuda.h"
+#include "cuda/deal.h"
 #include "cuda/device.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
@@ -50,16 +51,17 @@ class Part {
     plan_.plan.faults = faults;
     const int chunk = chunk_size(pass);
     bool aligned = is_aligned(plan_.upstream_sum, chunk);
+    bool direct = !plan_.upstream_sum && plan_.plan.vector_table && folds_directly(pass);
     for (int i = 0; i < pass.stream_count; ++i) {
       aligned &=
           is_aligned(pass, pass.streams[i]) && is_aligned(plan_.gradients[i].upstream, chunk);
+      direct &= plan_.plan.layouts[i].vector_weight && !regroups(pass, pass.streams[i]);
       Reduction::Matrix& matrix = reduction_.matrices[i];
       if (!matrix.result) continue;
       matrix.partials = plan_.gradients[i].partials = workspace;
       workspace += floats_of(matrix);
     }
-    const bool direct = aligned && !plan_.upstream_sum && is_direct(plan_.plan);
-    const Kernel kernel = direct ? Kernel::kDirectHeadsBackward : kernel_;
+    const Kernel kernel = aligned && direct ? Kernel::kDirectHeadsBackward : kernel_;
     launch(find_kernel(pass.dtype(), {kernel, aligned ? Form::kAligned : Form::kRagged}), geometry_,
            &plan_, device, context);
     reduce(reduction_, pass.stream_count, device, context);

@@ -51,7 +51,6 @@ RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Settings& settings
 template <typename T, bool kAligned, Tables kTables, typename Sums>
 __global__ void __launch_bounds__(kMaxRowThreads)
     backward_kernel(const __grid_constant__ BackwardPlan backward) {
-  release_next_kernel();
   constexpr bool kDirect = kTables == Tables::kPlain;
   constexpr bool kRotates = kTables != Tables::kNone;
   constexpr bool kWide = std::is_same_v<Sums, SegmentSums<2>>;

@@ -1,7 +1,9 @@
 #include "cuda/direct.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "cuda/deal.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
 #include "cuda/tuning.h"
@@ -28,6 +30,22 @@ class Narrower {
  private:
   bool fits_ = true;
 };
+
+bool suits(const Plan& plan) {
+  const Pass& pass = plan.pass;
+  const Rotation& rotation = pass.rotation;
+  const Extras& extras = pass.extras;
+  const auto suits_stream = [&](const Stream& stream) {
+    const View& weight = stream.norm.weight;
+    return !regroups(pass, stream) && stream.norm.stage != NormStage::kAfterRotation &&
+           (weight.batch | weight.token) == 0 &&
+           (stream.out.dtype == pass.dtype() || stream.to_cache);
+  };
+  return plan.vector_table && rotation.scale == 1 && !rotation.full_width &&
+         rotation.rounding != Rounding::kFp32TiesAway && rotation.cos.batch == rotation.sin.batch &&
+         rotation.cos.token == rotation.sin.token && !extras.residual && !extras.widened &&
+         !extras.inverse_rms && std::ranges::all_of(streams_of(pass), suits_stream);
+}
 
 // The kernel is compiled for tables and weights of T or of float32, if they agree among streams.
 bool choose_dtypes(const Pass& pass, Variant& variant) {
@@ -74,7 +92,11 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
                              : stream.to_cache ? slots.capacity
                                                : pass.tokens;
   return {
+      .first_block = layout.first_block,
+      .threads = static_cast<uint32_t>(layout.threads),
       .items = layout.items,
+      .groups = layout.groups,
+      .run = layout.run,
       .heads = stream.heads,
       .rotated_items = layout.rotated_items,
       .plain_items = layout.plain_items,
@@ -83,6 +105,7 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
       .in_steps = narrow(stream.in, pass.batch, pass.tokens, stream.heads, shift),
       .out_steps = narrow(stream.out, out_batch, out_tokens, stream.heads, shift),
       .settings = layout.settings,
+      .weight_step = narrow(stream.norm.weight, 1, 1, stream.heads, shift).head,
       .scale_step = narrow(stream.scale, 1, 1, stream.heads, 0).head,
       .in = static_cast<const char*>(stream.in.data),
       .out = static_cast<char*>(stream.out.data),
@@ -93,16 +116,23 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
 
 }  // namespace
 
-bool try_direct(const Plan& plan, int device, const rk_context& context) {
+bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
-  const Rotation& rotation = pass.rotation;
   Variant variant = {Kernel::kDirect, Form::kAligned};
-  if (!is_direct(plan) || !choose_dtypes(pass, variant) ||
-      rotation.cos.batch != rotation.sin.batch || rotation.cos.token != rotation.sin.token) {
-    return false;
-  }
+  if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
+  const bool staged = !folds_directly(pass);
+  if (staged && (only_normalises(pass) || widest_row(plan) > kMaxRowThreads)) return false;
 
-  DirectPlan direct = {.tokens = plan.tokens,
+  const bool norms = variant.weight != DType::kOther;
+  const int64_t wanted = int64_t{device_info(device).multiprocessors} *
+                         (norms ? tuning::kNormThreads : tuning::kRotationThreads);
+  const int64_t longest = std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestDirectRun);
+  variant.mode = staged ? Direct::kStaged : longest > 1 ? Direct::kRun : Direct::kOneHead;
+  const Geometry geometry = deal_heads(plan, longest, staged);
+
+  DirectPlan direct = {.second_block = plan.layouts[1].first_block,
+                       .third_block = plan.layouts[2].first_block,
+                       .tokens = plan.tokens,
                        .total = plan.total,
                        .slab = plan.slab,
                        .ahead = plan.ahead,
@@ -112,18 +142,9 @@ bool try_direct(const Plan& plan, int device, const rk_context& context) {
   const int shift = std::countr_zero(static_cast<unsigned>(chunk_size(pass)));
   Narrower narrow;
   digest_tokens(plan, narrow, shift, direct);
-  const int64_t items_per_multiprocessor = total_items(plan) / device_info(device).multiprocessors;
-  variant.run = items_per_multiprocessor >= tuning::kTwoHeadItems ? 2 : 1;
-  Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab)),
-                       static_cast<unsigned>(tuning::kDirectThreads)};
   for (int i = 0; i < pass.stream_count; ++i) {
-    DirectStream& stream = direct.streams[i] =
-        digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
-    stream.groups = Divisor::of(ceil_div(stream.heads, variant.run));
-    stream.first_block = geometry.grid.x;
-    if (i > 0) (i == 1 ? direct.second_block : direct.third_block) = stream.first_block;
-    const uint32_t work = countable(int64_t{plan.slab} * stream.groups.value * stream.items.value);
-    geometry.grid.x += ceil_div(work, geometry.threads);
+    direct.streams[i] = digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
+    if (staged) direct.layouts[i] = plan.layouts[i];
   }
   if (!narrow.fits()) return false;
   launch(find_kernel(pass.dtype(), variant), geometry, &direct, device, context);

@@ -18,8 +18,10 @@ struct Steps {
 
 struct alignas(16) DirectStream {
   uint32_t first_block = 0;
+  uint32_t threads = 0;
   Divisor items;
   Divisor groups;
+  int32_t run = 1;
   int32_t heads = 0;
   int32_t rotated_items = 0;
   int32_t plain_items = 0;
@@ -28,6 +30,7 @@ struct alignas(16) DirectStream {
   Steps in_steps;
   Steps out_steps;
   Settings settings;
+  int32_t weight_step = 0;
   int32_t scale_step = 0;
   const char* in = nullptr;
   char* out = nullptr;
@@ -53,12 +56,14 @@ struct DirectPlan {
   const char* sin = nullptr;
   DirectStream streams[kMaxStreams];
 
+  Layout layouts[kMaxStreams];  // read only for staged sums
+
   // Read only for a token that `lookup` does not vouch for.
   FaultRecord* faults = nullptr;
   Pass pass;
 };
 
 // Launches the direct kernel if it suits the plan, which is aligned and has its slabs.
-bool try_direct(const Plan& plan, int device, const rk_context& context);
+bool try_direct(Plan& plan, int device, const rk_context& context);
 
 }  // namespace rk::cuda

@@ -8,13 +8,18 @@
 #include "cuda/rotate.cuh"
 #include "cuda/sum.cuh"
 
-#ifndef RK_DIRECT_BLOCKS
-#define RK_DIRECT_BLOCKS (std::is_void_v<Weight> || (kRun == 1 && sizeof(Table) == 2) ? 4 : 3)
+#ifndef RK_BOUND
+#define RK_BOUND 640
 #endif
 namespace rk::cuda {
 
 RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t head = 0) {
   return (b * steps.batch) + (s * steps.token) + (head * steps.head);
+}
+
+template <typename Byte>
+RK_DEVICE Byte* stepped(Byte* base, int32_t steps, int size = kChunkBytes) {
+  return base + (int64_t{steps} * size);
 }
 
 // The chunks of item_at()'s item. A plain item with only one has it twice.
@@ -27,117 +32,238 @@ RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index) {
   return {first, second < stream.chunks ? second : first};
 }
 
-// A thread takes one item of kRun heads. Weight is void if no stream has a norm.
-template <typename T, typename Table, typename Weight, int kRun>
-__global__ void __launch_bounds__(kMaxHeadThreads, RK_DIRECT_BLOCKS)
+// Clears and sets the options that a kernel is compiled without and with.
+template <Direct kMode>
+RK_DEVICE Settings known(Settings settings) {
+#ifdef RK_MASK
+  if (kMode == Direct::kOneHead) settings.options &= (RK_MASK);
+#endif
+  settings.set(Option::kRoundSum, true);
+  if (kMode != Direct::kStaged) settings.set(Option::kExactMean, true);
+  return settings;
+}
+
+// One item of a run of heads. Weight is void if no stream has a norm.
+template <typename T, typename Table, typename Weight, Direct kMode>
+class DirectThread {
+ public:
+  // An idle thread takes token 0, and writes nothing.
+  RK_DEVICE DirectThread(const DirectPlan& plan, const DirectStream& stream, uint32_t token,
+                         int head, int index, bool active)
+      : plan_(plan),
+        stream_(stream),
+        settings_(known<kMode>(pinned(stream.settings))),
+        token_(token),
+        where_(plan.tokens.divide(token)),
+        head_(head),
+        heads_(!active  ? 0
+               : kLoops ? min(stream.run, stream.heads - head)
+                        : 1),
+        leads_(active && (index | head) == 0),
+        rotated_(index < stream.rotated_items),
+        chunks_(direct_chunks(stream, index)),
+        gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
+        token_read_(plan.lookup, plan.positions + step_to(plan.position_steps, b(), s()),
+                    plan.slots + step_to(plan.slot_steps, b(), s()), b(), s()),
+        in_(pinned(stepped(stream.in, step_to(stream.in_steps, b(), s(), head) + chunks_[0]))),
+        in_step_(kLoops ? pinned(stream.in_steps.head) : 0),
+        weight_(
+            pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
+        table_(pinned(step_to(plan.table_steps, b(), 0, index))),
+        out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token),
+                   pinned(stream.out_steps.head)},
+        out_(pinned(stepped(stream.out, (head * out_steps_.head) + chunks_[0], out_bytes()))) {}
+
+  RK_DEVICE Spans spans(int first_column) const {
+    const auto span = [&](int chunk) {
+      return Span{first_column + (chunk * kChunk<T>), kChunk<T>};
+    };
+    return {span(chunks_[0]), span(chunks_[1])};
+  }
+
+  RK_DEVICE uint32_t digest() const {
+    return digest_of(settings_, token_read_.digest(plan_.lookup), in_, gap_,
+                     kNorms ? weight_ : nullptr, table_, plan_.cos, plan_.table_gap, out_,
+                     out_steps_.batch, out_steps_.token);
+  }
+
+  template <typename Sums>
+  RK_DEVICE void run(Sums& sums) {
+    token_read_.read(plan_.lookup);
+    Two<Chunk> x = load(0);
+    Two<Chunk> next = {};
+    if (kLoops && heads_ > 1) next = load(1);
+    Two<Factors<kChunk<T>>> weights;
+    if (has_norm()) {
+      weights[0].read_chunk(weight_, kDType<Weight>);
+      weights[1].read_chunk(weight_ + (gap_ / kChunkBytes * kWeightBytes), kDType<Weight>);
+    }
+    const bool large = kLoops && s() + plan_.ahead < plan_.tokens.value;
+    if (large) look_ahead();
+    const Place place = token_read_.place(plan_, b(), s(), token_, leads_);
+    const Two<Factors<kChunk<T>>> angles = read_angles(place);
+    const bool cached = settings_.has(Option::kToCache);
+    out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
+                   out_bytes());
+    const auto weight_values = [&] {
+      return with_offset(settings_, Two<Values<T>>{weights[0].values(kDType<Weight>),
+                                                   weights[1].values(kDType<Weight>)});
+    };
+    const auto make_rotor = [&]() -> Rotor<T, Tables::kPlain> {
+      if (!rotated_) return {};
+      return {settings_,
+              place.action,
+              {angles[0].values(kDType<Table>)},
+              {angles[1].values(kDType<Table>)}};
+    };
+
+    if constexpr (!kLoops) {
+      // The table arrives while the norm is computed.
+      if (has_norm()) x = pack_both<T>(norm(x, sums, true) * weight_values());
+      if (place.writes(settings_)) write(make_rotor()(settings_, x), 0);
+    } else {
+      Two<Values<T>> w;
+      if (has_norm()) w = weight_values();
+      const Rotor<T, Tables::kPlain> rotor = make_rotor();
+      const int writes = place.writes(settings_) ? heads_ : 0;
+      const int run = stream_.run;
+#pragma unroll 1
+      for (int i = 0; i < run; ++i) {
+        if (large && i + kPrefetchedHeads < heads_) prefetch((i + kPrefetchedHeads) * in_step_);
+        if (has_norm()) x = pack_both<T>(norm(x, sums, i < heads_) * w);
+        if (i < writes) write(rotor(settings_, x), i);
+        x = next;
+        if (i + 2 < heads_) next = load(i + 2);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kNorms = !std::is_void_v<Weight>;
+  static constexpr bool kLoops = kMode != Direct::kOneHead;
+  static constexpr int kWeightBytes = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
+
+  RK_DEVICE uint32_t b() const { return where_.quotient; }
+  RK_DEVICE uint32_t s() const { return where_.remainder; }
+  RK_DEVICE bool has_norm() const { return kNorms && settings_.has(Option::kNorm); }
+  RK_DEVICE int out_bytes() const {
+    return settings_.has(Option::kQuantise) ? kChunk<T> : kChunkBytes;
+  }
+
+  RK_DEVICE Two<Chunk> load(int head) const {
+    Two<Chunk> x;
+    load_piece<0, kChunkBytes>(x[0], stepped(in_, head * in_step_));
+    load_piece<0, kChunkBytes>(x[1], stepped(in_, head * in_step_) + gap_);
+    return x;
+  }
+
+  RK_DEVICE void prefetch(int32_t steps) const {
+    prefetch_at(stepped(in_, steps));
+    prefetch_at(stepped(in_, steps) + gap_);
+  }
+
+  RK_DEVICE void look_ahead() const {
+    const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
+#pragma unroll
+    for (int i = 0; i < kPrefetchedHeads; ++i) {
+      if (i < heads_) prefetch(ahead + (i * in_step_));
+    }
+  }
+
+  RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const Place& place) const {
+    constexpr int kBytes = kChunk<T> / 2 * sizeof(Table);
+    Two<Factors<kChunk<T>>> angles;
+    if (!rotated_ || place.action != Action::kRotate) return angles;
+    const int32_t low = table_ + step_to(plan_.table_steps, 0, place.rows[0]);
+    const int32_t high = low + plan_.table_gap;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const char* table = i == 0 ? plan_.cos : plan_.sin;
+      angles[i].read_halves({stepped(table, low, kBytes), stepped(table, high, kBytes)},
+                            {true, true}, kDType<Table>);
+    }
+    return angles;
+  }
+
+  template <typename Sums>
+  RK_DEVICE Two<Values<T>> norm(const Two<Chunk>& x, Sums& sums, bool live) const {
+    const Two<Values<T>> values = unpack_both<T>(x);
+    sums.template put<true>(0, values * values, live);
+    sums.finish();
+    // A staged row that is not live has garbage for its total, which could take the slow ways.
+    const float sum = kMode != Direct::kStaged || live ? sums.total(0) : 1;
+    return normalised<T>(settings_, values, x, Rms(sum, settings_));
+  }
+
+  RK_DEVICE void write(const Two<Chunk>& x, int head) const {
+    if (settings_.has(Option::kQuantise)) {
+      char* at = stepped(out_, head * out_steps_.head, kChunk<T>);
+      const auto bytes = quantised<T>(x, stream_.scale[(head_ + head) * stream_.scale_step]);
+      store_piece<0, kChunk<T>>(bytes[0], at);
+      store_piece<0, kChunk<T>>(bytes[1], at + (gap_ / int{sizeof(T)}));
+    } else {
+      char* at = stepped(out_, head * out_steps_.head);
+      store_piece<0, kChunkBytes>(x[0], at);
+      store_piece<0, kChunkBytes>(x[1], at + gap_);
+    }
+  }
+
+  const DirectPlan& plan_;
+  const DirectStream& stream_;
+  Settings settings_;
+  uint32_t token_;
+  Divisor::Result where_;
+  int head_;
+  int heads_;
+  bool leads_;
+  bool rotated_;
+  Two<int> chunks_;
+  int gap_;  // bytes from the first chunk to the second
+  TokenRead token_read_;
+  const char* in_;
+  int32_t in_step_;
+  const char* weight_;
+  int32_t table_;
+  Steps out_steps_;
+  char* out_;
+};
+
+// The bound on threads is there to bound registers: 1,024 threads leave each 64, and 640 leave 96.
+template <typename Table, typename Weight, Direct kMode>
+inline constexpr int kDirectBound = kMode == Direct::kOneHead ? (sizeof(Table) == 2 ? 1024 : 768)
+                                    : std::is_void_v<Weight>  ? 768
+                                                              : RK_BOUND;
+
+template <typename T, typename Table, typename Weight, Direct kMode>
+__global__ void __launch_bounds__(kDirectBound<Table, Weight, kMode>)
     direct_kernel(const __grid_constant__ DirectPlan plan) {
-  release_next_kernel();
-  constexpr bool kNorms = !std::is_void_v<Weight>;
-  constexpr int kTableHalf = kChunk<T> / 2 * sizeof(Table);
-  constexpr int kWeightChunk = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
-  const DirectStream& stream =
-      plan.streams[int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block}];
+  const int which = int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block};
+  const DirectStream& stream = plan.streams[which];
   const auto [task, index] =
-      stream.items.divide(((blockIdx.x - stream.first_block) * blockDim.x) + threadIdx.x);
+      stream.items.divide(((blockIdx.x - stream.first_block) * stream.threads) + threadIdx.x);
   const auto [step, group] = stream.groups.divide(task);
   const uint32_t token = (blockIdx.y * plan.slab) + step;
-  // All lanes of a head leave together, so the shuffles of those that stay are whole.
-  if (step >= plan.slab || token >= plan.total) return;
+  const bool active = step < plan.slab && token < plan.total;
+  const int head = kMode == Direct::kOneHead ? group : group * stream.run;
 
-  const auto [b, s] = plan.tokens.divide(token);
-  const int head = group * kRun;
-  const bool both_heads = kRun > 1 && head + 1 < stream.heads;
-  const bool rotated = index < stream.rotated_items;
-  const Two<int> chunks = direct_chunks(stream, index);
-  const int gap = pinned((chunks[1] - chunks[0]) * kChunkBytes);
-  const Settings settings = pinned(stream.settings);
-  const bool to_cache = settings.has(Option::kToCache);
-  const int out_size = settings.has(Option::kQuantise) ? kChunk<T> : kChunkBytes;
-
-  TokenRead token_read(plan.lookup, plan.positions + step_to(plan.position_steps, b, s),
-                       plan.slots + step_to(plan.slot_steps, b, s), b, s);
-  const auto chunk_at = [](auto* base, int32_t offset, int size) {
-    return base + (int64_t{offset} * size);
-  };
-  const char* in =
-      pinned(chunk_at(stream.in, step_to(stream.in_steps, b, s, head) + chunks[0], kChunkBytes));
-  const int in_step = pinned(both_heads ? stream.in_steps.head : 0);
-  const int ahead =
-      pinned(s + plan.ahead < plan.tokens.value ? step_to(stream.in_steps, 0, plan.ahead) : 0);
-  const char* weight = kNorms ? pinned(chunk_at(stream.weight, chunks[0], kWeightChunk)) : nullptr;
-  const int table = pinned(step_to(plan.table_steps, b, 0, index));
-  const Steps out_steps = {pinned(stream.out_steps.batch), pinned(stream.out_steps.token),
-                           pinned(stream.out_steps.head)};
-  char* out = pinned(chunk_at(stream.out, (head * out_steps.head) + chunks[0], out_size));
-
-  wait_with(settings, token_read.digest(plan.lookup), in, in_step, gap, ahead, weight, table,
-            plan.cos, plan.table_gap, out, out_steps.batch, out_steps.token, out_steps.head);
-  token_read.read(plan.lookup);
-  Array<Two<Chunk>, kRun> x;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    load_piece<0, kChunkBytes>(x[i][0], chunk_at(in, i * in_step, kChunkBytes));
-    load_piece<0, kChunkBytes>(x[i][1], chunk_at(in, i * in_step, kChunkBytes) + gap);
-  }
-  Two<Factors<kChunk<T>>> weights;
-  if (kNorms && settings.has(Option::kNorm)) {
-    weights[0].read_chunk(weight, kDType<Weight>);
-    weights[1].read_chunk(weight + (kPartials / kChunk<T> * kWeightChunk), kDType<Weight>);
-  }
-  if (ahead != 0) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      prefetch_at(chunk_at(in, ahead + (i * in_step), kChunkBytes));
-      prefetch_at(chunk_at(in, ahead + (i * in_step), kChunkBytes) + gap);
-    }
-  }
-  const Place place = token_read.place(plan, b, s, token, (index | head) == 0);
-  Two<Factors<kChunk<T>>> angles;
-  if (rotated && place.action == Action::kRotate) {
-    const int32_t low = table + step_to(plan.table_steps, 0, place.rows[0]);
-    const int32_t high = low + plan.table_gap;
-    angles[0].read_halves(
-        {chunk_at(plan.cos, low, kTableHalf), chunk_at(plan.cos, high, kTableHalf)}, {true, true},
-        kDType<Table>);
-    angles[1].read_halves(
-        {chunk_at(plan.sin, low, kTableHalf), chunk_at(plan.sin, high, kTableHalf)}, {true, true},
-        kDType<Table>);
-  }
-  out = chunk_at(out,
-                 to_cache ? step_to(out_steps, place.block, place.slot) : step_to(out_steps, b, s),
-                 out_size);
-
-  if (kNorms && settings.has(Option::kNorm)) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const Two<Values<T>> values = unpack_both<T>(x[i]);
-      const Two<Values<T>> terms = values * values;
-      const Two<Values<T>> y =
-          normalised<T>(settings, values, Rms(fold(terms[0] + terms[1]), settings));
-      const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
-                                weights[1].values(kDType<Weight>)};
-      x[i] = pack_both<T>(y * with_offset(settings, w));
-    }
-  }
-  if (!place.writes(settings)) return;
-  if (rotated) {
-    const Rotor<T, Tables::kPlain> rotor(settings, place.action, {angles[0].values(kDType<Table>)},
-                                         {angles[1].values(kDType<Table>)});
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) x[i] = rotor(settings, x[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    if (i > 0 && !both_heads) break;
-    char* at = chunk_at(out, i * out_steps.head, out_size);
-    if (settings.has(Option::kQuantise)) {
-      const auto bytes = quantised<T>(x[i], stream.scale[(head + i) * stream.scale_step]);
-      store_piece<0, kChunk<T>>(bytes[0], at);
-      store_piece<0, kChunk<T>>(bytes[1], at + (gap / int{sizeof(T)}));
-    } else {
-      store_piece<0, kChunkBytes>(x[i][0], at);
-      store_piece<0, kChunkBytes>(x[i][1], at + gap);
-    }
+  if constexpr (kMode == Direct::kStaged) {
+    const Layout& layout = plan.layouts[which];
+    const bool seated = active && threadIdx.x < stream.threads;
+    DirectThread<T, Table, Weight, kMode> thread(plan, stream, seated ? token : 0, head, index,
+                                                 seated);
+    const auto [row, seat] = layout.row_threads.divide(threadIdx.x);
+    // Across heads, a head's columns follow those of the heads before it.
+    const int heads_before = stream.items.divide(seat).quotient;
+    StagedSums<1> sums(layout, row, seat, thread.spans(heads_before * stream.chunks * kChunk<T>));
+    wait_with(thread);
+    thread.run(sums);
+  } else {
+    // All lanes of a head leave together, so the shuffles of those that stay are whole.
+    if (!active) return;
+    DirectThread<T, Table, Weight, kMode> thread(plan, stream, token, head, index, true);
+    DirectSums<1> sums;
+    wait_with(thread);
+    thread.run(sums);
   }
 }
 

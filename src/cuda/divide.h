@@ -15,9 +15,10 @@ inline constexpr float kLargestDividend = 0x1p60F;
 
 // Equals x / divisor if x has at most 11 significant bits, as fp16 and bf16 have, and `reciprocal`
 // is 1 / divisor rounded.
+// The signs are placed so that a zero keeps its own.
 RK_HOST_DEVICE float divide_short(float x, float divisor, float reciprocal) {
   const float estimate = x * reciprocal;
-  return fmaf(fmaf(-estimate, divisor, x), reciprocal, estimate);
+  return fmaf(-fmaf(estimate, divisor, -x), reciprocal, estimate);
 }
 
 }  // namespace rk::cuda

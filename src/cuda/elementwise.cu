@@ -116,7 +116,6 @@ struct Map {
 
 template <typename Bits, typename Function, bool kDense>
 __global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ Map<Function> map) {
-  release_next_kernel();
   constexpr int kCount = kChunkBytes / sizeof(Bits);
   wait_for_previous_kernel();
   uint4 loaded[kChunksPerThread];
@@ -154,7 +153,6 @@ RK_DEVICE T element(const Progression& progression, Index index) {
 
 template <typename T, typename Index>
 __global__ void __launch_bounds__(kThreads) fill_kernel(const Fill fill) {
-  release_next_kernel();
   constexpr int kCount = kChunkBytes / sizeof(T);
   wait_for_previous_kernel();
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "cuda/cuda.h"
+#include "cuda/deal.h"
 #include "cuda/device.h"
 #include "cuda/direct.h"
 #include "cuda/kernels.h"
@@ -21,28 +22,6 @@ bool all_aligned(const Pass& pass) {
                              [&](const Stream& stream) { return is_aligned(pass, stream); }) &&
          is_aligned(extras.residual, chunk) && is_aligned(extras.bias, chunk) &&
          is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
-}
-
-bool only_normalises(const Pass& pass) {
-  const Stream& stream = pass.streams[0];
-  return pass.stream_count == 1 && stream.norm && !stream.rotate && !stream.to_cache;
-}
-
-// Whether one block must hold all of a row or head at once.
-bool needs_whole_rows(const Pass& pass, const Stream& stream) {
-  return stream.norm || regroups(pass, stream);
-}
-
-// The threads of the widest such row.
-int64_t widest_row(const Plan& plan) {
-  int64_t widest = 1;
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    const Stream& stream = plan.pass.streams[i];
-    if (needs_whole_rows(plan.pass, stream)) {
-      widest = std::max(widest, row_threads(stream, plan.layouts[i]));
-    }
-  }
-  return widest;
 }
 
 bool has_common_norm(const Pass& pass) {
@@ -95,36 +74,6 @@ void look_ahead(Plan& plan) {
   if (plan.total > tuning::kLargeBytes / bytes) plan.ahead = ceil_div(tuning::kAheadBytes, bytes);
 }
 
-void deal_heads(Plan& plan, Kernel kernel, const DeviceInfo& info, Geometry& geometry) {
-  const Pass& pass = plan.pass;
-  const int64_t wanted = int64_t{info.multiprocessors} * tuning::kThreadsPerMultiprocessor;
-  const int64_t longest = kernel == Kernel::kNarrowNorm
-                              ? 1
-                              : std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestRun);
-  const int threads = block_threads(widest_row(plan));
-  geometry.threads = kWarp;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    Layout& layout = plan.layouts[i];
-    // A thread reads its weights once.
-    const bool one_head = stream.norm.across_heads || stream.norm.weight.head != 0;
-    layout.run = one_head ? 1 : even_run(stream.heads, longest);
-    layout.groups = Divisor::of(ceil_div(stream.heads, layout.run));
-    layout.threads = threads;
-    if (needs_whole_rows(pass, stream)) {
-      layout.row_threads = Divisor::of(row_threads(stream, layout));
-      layout.rows = layout.row_threads.divide(threads).quotient;
-      if (stream.norm) {
-        geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
-      }
-      layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
-    }
-    const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * layout.items.value);
-    add_blocks(layout, ceil_div(work, layout.threads), geometry);
-    geometry.threads = std::max<unsigned>(geometry.threads, whole_warps(layout.threads));
-  }
-}
-
 void deal_wide_rows(Plan& plan, int items, Geometry& geometry) {
   Layout& layout = plan.layouts[0];
   layout.groups = Divisor::of(plan.pass.streams[0].heads);
@@ -165,7 +114,9 @@ void run(const Pass& pass, int device, const rk_context& context) {
   } else if (kernel == Kernel::kLongNorm || kernel == Kernel::kLongRows) {
     deal_long_rows(plan, geometry);
   } else {
-    deal_heads(plan, kernel, device_info(device), geometry);
+    const int64_t wanted = int64_t{device_info(device).multiprocessors} * tuning::kNormThreads;
+    const int64_t longest = std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestRun);
+    geometry = deal_heads(plan, kernel == Kernel::kNarrowNorm ? 1 : longest, true);
   }
   launch(find_kernel(pass.dtype(), variant), geometry, &plan, device, context);
 }

@@ -36,7 +36,6 @@ struct Seat {
 // It loads each head while it computes the one before.
 template <typename T, bool kAligned, Tables kTables>
 __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
   const Seat<T, kAligned> seat(plan, stream_of_block(plan));
@@ -65,9 +64,11 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   token_read.read(plan.lookup);
   Two<Chunk> next = in.load(task.heads > 0);
   if (has_norm) weights_read.read(settings);
-  const int64_t ahead = task.looks_ahead(plan) ? plan.ahead * stream.in.token : 0;
+  const bool large = task.looks_ahead(plan);
 #pragma unroll 1
-  for (int i = ahead != 0 ? 0 : 2; i < task.heads; ++i) in.prefetch(ahead + (i * in_step));
+  for (int i = 0; large && i < min(task.heads, kPrefetchedHeads); ++i) {
+    in.prefetch((plan.ahead * stream.in.token) + (i * in_step));
+  }
   const Place place = token_read.place(plan, task, seat.leads());
   table.read(plan, place, item);
   output.aim(settings, place);
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   for (int i = 0; i < run; ++i) {
     const bool live = i < task.heads;
     Two<Chunk> x = next;
+    if (large && i + kPrefetchedHeads < task.heads) in.prefetch(kPrefetchedHeads * in_step);
     in.advance(in_step);
     next = in.load(i + 1 < task.heads);
     if (norm_last) x = rotor(settings, x);
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
       sums.put<kAligned>(0, values * values, live);
       sums.finish();
       if (!live) continue;
-      x = pack_both<T>(normalised<T>(settings, values, Rms(sums.total(0), settings)) * weights);
+      x = pack_both<T>(normalised<T>(settings, values, x, Rms(sums.total(0), settings)) * weights);
       if (settings.has(Option::kWidened) && output.wanted()) {
         store_as<float, T, kAligned>(widened, task.offset(widened, i), normed, unpack_both<T>(x));
       }

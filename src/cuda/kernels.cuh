@@ -17,8 +17,12 @@ const void* erased(void (*kernel)(Parameter)) {
 
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
-  return variant.run == 1 ? erased(direct_kernel<T, Table, Weight, 1>)
-                          : erased(direct_kernel<T, Table, Weight, 2>);
+  if constexpr (!std::is_void_v<Weight>) {
+    if (variant.mode == Direct::kStaged)
+      return erased(direct_kernel<T, Table, Weight, Direct::kStaged>);
+  }
+  if (variant.mode == Direct::kRun) return erased(direct_kernel<T, Table, Weight, Direct::kRun>);
+  return erased(direct_kernel<T, Table, Weight, Direct::kOneHead>);
 }
 
 template <typename T, typename Table>

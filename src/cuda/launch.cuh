@@ -9,38 +9,23 @@
 
 namespace rk::cuda {
 
-// Lets the next kernel start on its index arithmetic. A kernel calls this first of all.
-#ifndef RK_TRIGGER
-#define RK_TRIGGER 0
-#endif
-RK_DEVICE void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900 && RK_TRIGGER == 0
+// Waits until the previous kernel's writes are visible, and then lets the next one start on its
+// index arithmetic, which this kernel's work hides. Releasing it any earlier is slower.
+RK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Waits until the previous kernel's writes are visible. Arithmetic before this call is hidden
-// behind that kernel.
-RK_DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  if (RK_TRIGGER == 1) asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (RK_TRIGGER == 2) asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// The same whatever `needed` is, but it has to be computed first.
+// The same whatever `needed` is, but that has to be computed first.
 RK_DEVICE void wait_for_previous_kernel([[maybe_unused]] unsigned needed) {
 #if __CUDA_ARCH__ >= 900
-  if (RK_TRIGGER == 1)
-    asm volatile(
-        "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p griddepcontrol.launch_dependents; @!p "
-        "griddepcontrol.launch_dependents; }" ::"r"(needed));
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p griddepcontrol.wait; @!p griddepcontrol.wait; }" ::
           "r"(needed)
       : "memory");
-  if (RK_TRIGGER == 2) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -4,8 +4,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "cuda/kernels.h"
-#include "cuda/tuning.h"
 
 namespace rk::cuda {
 namespace {
@@ -142,76 +140,11 @@ void lay_out_channels(Plan& plan) {
   for (int i = 0; i < pass.stream_count; ++i) lay_out(pass, pass.streams[i], plan.layouts[i]);
 }
 
-bool is_direct(const Plan& plan) {
-  const Pass& pass = plan.pass;
-  const Extras& extras = pass.extras;
-  if (!plan.vector_table || pass.rotation.scale != 1 || pass.rotation.full_width ||
-      pass.rotation.rounding == Rounding::kFp32TiesAway || extras.residual || extras.widened ||
-      extras.inverse_rms) {
-    return false;
-  }
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    const View& weight = stream.norm.weight;
-    if (regroups(pass, stream)) return false;
-    if (!stream.norm) continue;
-    const bool in_place_for_fold = stream.width == kSegment && !stream.norm.across_heads &&
-                                   (!stream.rotate || 2 * pass.rotation.pairs == kSegment);
-    if (!in_place_for_fold || stream.norm.stage != NormStage::kBeforeRotation ||
-        !plan.layouts[i].vector_weight || (weight.batch | weight.token | weight.head) != 0 ||
-        (stream.out.dtype != pass.dtype() && !stream.to_cache)) {
-      return false;
-    }
-  }
-  return true;
-}
-
-int64_t total_items(const Plan& plan) {
-  int64_t items = 0;
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    items += int64_t{plan.total} * plan.pass.streams[i].heads * plan.layouts[i].items.value;
-  }
-  return items;
-}
-
-int even_run(int heads, int64_t limit) {
-  int run = static_cast<int>(std::clamp<int64_t>(limit, 1, heads));
-  while (run > 1 && (ceil_div(heads, run) * run) - heads > heads / 8) --run;
-  return run;
-}
-
-size_t use_staged_sums(Layout& layout, int sums) {
-  constexpr int kSharedFloats = 8 * 1024;  // with padding, within the 48 KiB that need no opting in
-  const auto segments = static_cast<int>(layout.segments.value);
-  const int unit =
-      segments > 1 ? kSegment : static_cast<int>(ceil_div(layout.count, kPartials) * kPartials);
-  layout.pitch = unit * segments;
-  layout.rows = std::min(layout.rows, kSharedFloats / (sums * layout.pitch));
-  layout.units = static_cast<int>(ceil_div(int64_t{sums} * layout.rows * segments, 4) * 4);
-  return sizeof(float) * layout.units * (unit + 2);
-}
-
-size_t use_segment_sums(Layout& layout, int sums) {
-  layout.pitch = static_cast<int>(ceil_div(layout.segments.value, 8) * 8);
-  return sizeof(float) * 2 * sums * layout.pitch;
-}
-
-size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
-  // Otherwise the terms are read one by one.
-  layout.vector_weight &= layout.whole_chunks;
-  layout.run = stream.norm && !stream.norm.across_heads ? 1 : stream.heads;
-  return sizeof(float) * 2 * sums * kPartials;
-}
-
-int block_threads(int64_t row_threads) {
-  // What is left over after the last whole row is wasted, so wide rows get larger blocks.
-  if (row_threads * 4 <= tuning::kHeadThreads) return tuning::kHeadThreads;
-  return std::max(kMaxHeadThreads, whole_warps(row_threads));
-}
-
-void add_blocks(Layout& layout, int64_t count, Geometry& geometry) {
-  layout.first_block = geometry.grid.x;
-  geometry.grid.x = countable(geometry.grid.x + count);
+bool folds_directly(const Pass& pass) {
+  return std::ranges::all_of(streams_of(pass), [&](const Stream& stream) {
+    return !stream.norm || (stream.width == kSegment && !stream.norm.across_heads &&
+                            (!stream.rotate || 2 * pass.rotation.pairs == kSegment));
+  });
 }
 
 uint32_t countable(int64_t count) {

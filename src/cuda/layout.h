@@ -6,7 +6,6 @@
 #include <initializer_list>
 #include <span>
 
-#include "cuda/device.h"
 #include "cuda/plan.h"
 
 namespace rk::cuda {
@@ -49,26 +48,13 @@ inline bool regroups(const Pass& pass, const Stream& stream) {
 // Fills in everything but the threads, for the plan's pass.
 void lay_out_channels(Plan& plan);
 
-// Whether an aligned plan suits the kDirect kernels.
-bool is_direct(const Plan& plan);
+// Whether, in an aligned pass, every norm's items are laid out as DirectSums wants.
+bool folds_directly(const Pass& pass);
 
-// The items of all streams and tokens.
-int64_t total_items(const Plan& plan);
-
-// The longest run, up to `limit`, that wastes at most an eighth of the threads' work.
-int even_run(int heads, int64_t limit);
-
-// These prepare the layout for StagedSums, SegmentSums or row_sums() to take `sums` sums of each
-// row, and return the bytes of shared memory.
-size_t use_staged_sums(Layout& layout, int sums);
-size_t use_segment_sums(Layout& layout, int sums);
-size_t use_row_sums(const Stream& stream, Layout& layout, int sums);
-
-// The threads of a block that holds whole rows of `row_threads`, at most kMaxRowThreads.
-int block_threads(int64_t row_threads);
-
-// Gives the stream the next `count` blocks of the grid.
-void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
+inline bool only_normalises(const Pass& pass) {
+  const Stream& stream = pass.streams[0];
+  return pass.stream_count == 1 && stream.norm && !stream.rotate && !stream.to_cache;
+}
 
 // Fails beyond the 32 bits that kernels count threads, blocks and tokens in.
 uint32_t countable(int64_t count);

@@ -16,7 +16,6 @@ RK_DEVICE Spans alone(Span span) { return {span, Span{span.first, 0}}; }
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
     long_norm_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
   using Item = NormItem<T, kForm>;
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
@@ -82,7 +81,6 @@ RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Setti
 template <typename T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_row_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
   const int which = stream_of_block(plan);
@@ -127,7 +125,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       if (norm_last) x = rotor(settings, x);
       if (norm && live) {
         WeightsRead<T> weights(norm.weight, task.offset(norm.weight, head), normed, format);
-        x = pack_both<T>(normalised<T>(settings, unpack_both<T>(x), rms) *
+        x = pack_both<T>(normalised<T>(settings, unpack_both<T>(x), x, rms) *
                          weights.read_values(settings));
         if (widened && output.wanted()) {
           store_as<float, T, false>(widened, task.offset(widened, head), normed, unpack_both<T>(x));
@@ -144,7 +142,6 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_backward_kernel(const __grid_constant__ BackwardPlan backward) {
-  release_next_kernel();
   const Plan& plan = backward.plan;
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];

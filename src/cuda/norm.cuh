@@ -82,27 +82,42 @@ RK_DEVICE bool is_safe_divisor(float divisor) {
   return divisor >= kSmallestDivisor && divisor <= kLargestDivisor;
 }
 
-// `is_short` says that the values are those of a 16-bit type. None exceeds 2^15 times the rms.
-template <int N>
-RK_DEVICE Two<Floats<N>> divided(const Two<Floats<N>>& x, const Rms& rms, bool is_short) {
-  float smallest = fminf(fabsf(x[0][0]), fabsf(x[1][0]));
+// Whether divide_short() can take all of an item's values. None exceeds 2^15 times the rms, and no
+// fp16 is too small. A bf16 zero is not either, but is too rare to be worth telling apart.
+template <typename T>
+RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
+  if constexpr (std::is_same_v<T, BFloat>) {
+    const auto magnitude = [&](int i) {
+      return __habs2(bits_as<__nv_bfloat162>(bits[i / 4][i % 4]));
+    };
+    __nv_bfloat162 smallest = magnitude(0);
 #pragma unroll
-  for (int i = 1; i < N; ++i) smallest = fminf(smallest, fminf(fabsf(x[0][i]), fabsf(x[1][i])));
-  if (is_short && smallest >= kSmallestDividend && is_safe_divisor(rms.value)) {
+    for (int i = 1; i < 8; ++i) smallest = __hmin2(smallest, magnitude(i));
+    return __hbge2(smallest, __float2bfloat162_rn(kSmallestDividend));
+  }
+  return sizeof(T) == 2;
+}
+
+template <typename T>
+RK_DEVICE Two<Values<T>> divided(const Settings& settings, const Two<Values<T>>& x,
+                                 const Two<Chunk>& bits, const Rms& rms) {
+  if (settings.has(Option::kRoundSum) && are_safe_dividends<T>(bits) &&
+      is_safe_divisor(rms.value)) {
     const auto divide = [&](float value) { return divide_short(value, rms.value, rms.inverse); };
     return {each(divide, x[0]), each(divide, x[1])};
   }
   const auto divide = [&](float value) {
-    return N == 4 ? value / rms.value : divide_slowly(value, rms.value);
+    return sizeof(T) == 4 ? value / rms.value : divide_slowly(value, rms.value);
   };
   return {each(divide, x[0]), each(divide, x[1])};
 }
 
-// What is then multiplied by the weights.
+// What is then multiplied by the weights. `bits` is x rounded to T.
 template <typename T>
-RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x, const Rms& rms) {
+RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x,
+                                    const Two<Chunk>& bits, const Rms& rms) {
   if (settings.has(Option::kDivide)) {
-    x = divided(x, rms, sizeof(T) == 2 && settings.has(Option::kRoundSum));
+    x = divided<T>(settings, x, bits, rms);
   } else {
     x = x * rms.inverse;
   }

@@ -70,7 +70,7 @@ class NormItem {
 
   RK_DEVICE void write(const Plan& plan, const Settings& settings, const Task& task,
                        const Two<Values<T>>& z, const Rms& rms) const {
-    const Two<Values<T>> scaled = normalised<T>(settings, z, rms);
+    const Two<Values<T>> scaled = normalised<T>(settings, z, pack_both<T>(z), rms);
     const Two<Values<T>> y = scaled * weights_.values(settings);
     if constexpr (kCommon) {
       out_.store(pack_both<T>(y));
@@ -123,7 +123,6 @@ class NormItem {
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kMaxHeadThreads, 4)
     narrow_norm_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
   const Settings settings = pinned(layout.settings);
@@ -150,7 +149,6 @@ __global__ void __launch_bounds__(kMaxHeadThreads, 4)
 template <typename T, Form kForm, int kItems>
 __global__ void __launch_bounds__(kMostThreads)
     wide_norm_kernel(const __grid_constant__ Plan plan) {
-  release_next_kernel();
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
   const Settings settings = pinned(layout.settings);

@@ -17,6 +17,10 @@ inline constexpr int kWarp = 32;
 // A sum's 64 partials are held by eight lanes, eight each.
 inline constexpr int kSumLanes = 8;
 
+// In a large pass an earlier task prefetches this many heads of a run, and the run the rest as it
+// goes.
+inline constexpr int kPrefetchedHeads = 4;
+
 // Divides numbers below 2^31 with one multiplication.
 struct Divisor {
   uint32_t value = 1;
@@ -73,7 +77,9 @@ struct Settings {
   RK_HOST_DEVICE bool has(Option option) const {
     return (options >> static_cast<int>(option) & 1) != 0;
   }
-  void set(Option option, bool on) { options |= (on ? 1U : 0U) << static_cast<int>(option); }
+  RK_HOST_DEVICE void set(Option option, bool on) {
+    options |= (on ? 1U : 0U) << static_cast<int>(option);
+  }
 };
 
 struct Layout {

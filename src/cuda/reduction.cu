@@ -9,7 +9,6 @@ constexpr int kLanes = Reduction::kThreads / Reduction::kColumns;
 
 __global__ void __launch_bounds__(Reduction::kThreads)
     sum_partials(const __grid_constant__ Reduction reduction) {
-  release_next_kernel();
   const Reduction::Matrix& matrix = reduction.matrices[blockIdx.y];
   const int column = (blockIdx.x * Reduction::kColumns) + (threadIdx.x % Reduction::kColumns);
   const int rows = column < matrix.columns ? matrix.rows : 0;

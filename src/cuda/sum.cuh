@@ -13,6 +13,7 @@ namespace rk::cuda {
 template <int N>
 class DirectSums {
  public:
+  DirectSums() = default;
   RK_DEVICE DirectSums(const Layout&, int /*row*/, int /*seat*/, const Spans&) {}
 
   template <bool kAligned, int kSize>

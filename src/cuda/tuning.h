@@ -6,9 +6,11 @@ namespace rk::cuda::tuning {
 
 inline constexpr int kHeadThreads = 128;
 
-// A thread takes more heads, up to kLongestRun, while that leaves this many threads on each SM.
-inline constexpr int kThreadsPerMultiprocessor = 320;
+// A thread takes more heads, up to a longest run, while that leaves this many threads on each SM.
+inline constexpr int kNormThreads = 512;
+inline constexpr int kRotationThreads = 256;
 inline constexpr int kLongestRun = 8;
+inline constexpr int kLongestDirectRun = 8;
 
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
 inline constexpr int kSlabTokens = 512;
@@ -17,10 +19,6 @@ inline constexpr int kSlabTokens = 512;
 // enough requests in flight however long a thread computes.
 inline constexpr int kLargeBytes = 12 << 20;
 inline constexpr int kAheadBytes = 4 << 20;
-
-// The direct kernel's block, and the items for each SM from which its threads take two heads.
-inline constexpr int kDirectThreads = 128;
-inline constexpr int kTwoHeadItems = 1024;
 
 // On any GPU, a gradient is planned as one wave of blocks on this many SMs, with this many threads
 // each.

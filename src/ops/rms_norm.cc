@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/group_rows.h"
 #include "core/rows.h"
 #include "core/run.h"
 #include "ops/norm_argument.h"
@@ -44,6 +45,7 @@ void forward(const rk_rms_norm_args& args, const rk_context* context) {
     pass.streams[0].out = rows.view(1, block);
     pass.extras.residual = rows.view(2, block);
     pass.extras.sum = rows.view(3, block);
+    group_rows(pass);
     run(pass, x.device(), context);
   }
 }

@@ -48,6 +48,13 @@ TEST(DivideShort, IsExactAtTheExtremeExponents) {
   }
 }
 
+TEST(DivideShort, KeepsTheSignOfZero) {
+  for (const float zero : {0.0F, -0.0F}) {
+    EXPECT_EQ(std::bit_cast<uint32_t>(divide_short(zero, 3, 1.0F / 3)),
+              std::bit_cast<uint32_t>(zero));
+  }
+}
+
 TEST(Divisor, AgreesWithIntegerDivision) {
   std::mt19937 random(7);
   const auto any_size = [&] { return static_cast<uint32_t>(random() >> (1 + (random() % 31))); };

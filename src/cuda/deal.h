@@ -1,0 +1,36 @@
+// Deals a plan's items to blocks and threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/device.h"
+#include "cuda/layout.h"
+
+namespace rk::cuda {
+
+// The items of all streams and tokens.
+int64_t total_items(const Plan& plan);
+
+// The longest run, up to `limit`, that wastes at most an eighth of the threads' work.
+int even_run(int heads, int64_t limit);
+
+// These prepare the layout for StagedSums, SegmentSums or row_sums() to take `sums` sums of each
+// row, and return the bytes of shared memory.
+size_t use_staged_sums(Layout& layout, int sums);
+size_t use_segment_sums(Layout& layout, int sums);
+size_t use_row_sums(const Stream& stream, Layout& layout, int sums);
+
+// The threads of a block that holds whole rows of `row_threads`, at most kMaxRowThreads.
+int block_threads(int64_t row_threads);
+
+// Gives the stream the next `count` blocks of the grid.
+void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
+
+// The threads of the widest row or head that one block must hold at once.
+int64_t widest_row(const Plan& plan);
+
+// Gives each thread one item of up to `longest` heads. Norms take StagedSums if `staged`.
+Geometry deal_heads(Plan& plan, int64_t longest, bool staged);
+
+}  // namespace rk::cuda

@@ -113,17 +113,16 @@ class Part {
     gradient.per_head = stream.norm.weight.head != 0 || matrix.result.head != 0;
     layout.row_threads = takes_one_row() ? Divisor::of(threads) : layout.items;
     layout.rows = layout.row_threads.divide(threads).quotient;
-    if (stream.rotate && !gradient.per_head) {
-      const int64_t longest =
-          plan.total * token_items / tuning::kWaveMultiprocessors / tuning::kBackwardThreads;
-      layout.run = even_run(stream.heads, std::min<int64_t>(longest, tuning::kLongestBackwardRun));
-    }
+    const int64_t fitting =
+        plan.total * token_items / tuning::kWaveMultiprocessors / tuning::kBackwardThreads;
+    const bool runs = stream.rotate && !gradient.per_head;
+    set_run(layout, stream.heads,
+            runs ? std::min<int64_t>(fitting, tuning::kLongestBackwardRun) : 1);
     const size_t shared = kernel_ == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
                           : kernel_ == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
                                                                  : use_staged_sums(layout, 2);
     geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
-    const int64_t groups = ceil_div(stream.heads, layout.run);
-    layout.groups = Divisor::of(groups);
+    const int64_t groups = layout.groups.value;
     gradient.tasks = countable(plan.total * groups);
 
     // The stream's share of the wave, trimmed so that every slot takes as many tasks.

@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       const Two<Values<T>> x = unpack_both<T>(x_next);
       const Two<Values<T>> g = unpack_both<T>(rotor(settings, g_next));
       if (kRotates && i + 1 < task.heads) {
-        x_in.advance(stream.in.head);
-        g_in.advance(upstream.head);
+        x_in.advance(stream.in.head * task.head_step);
+        g_in.advance(upstream.head * task.head_step);
         x_next = x_in.load();
         g_next = g_in.load();
       }
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       Two<Values<T>> dx = Slope(sums.total(0), sums.total(1), settings).apply(x, g, w, dw);
       if (has_sum) dx = dx + unpack_both<T>(sum);
       out.store(pack_both<T>(dx));
-      out.advance(stream.out.head);
+      out.advance(stream.out.head * task.head_step);
     }
   }
 

@@ -22,10 +22,10 @@ int64_t total_items(const Plan& plan) {
   return items;
 }
 
-int even_run(int heads, int64_t limit) {
-  int run = static_cast<int>(std::clamp<int64_t>(limit, 1, heads));
-  while (run > 1 && (ceil_div(heads, run) * run) - heads > heads / 8) --run;
-  return run;
+void set_run(Layout& layout, int heads, int64_t longest) {
+  const int64_t groups = ceil_div(heads, std::max<int64_t>(longest, 1));
+  layout.groups = Divisor::of(groups);
+  layout.run = static_cast<int>(ceil_div(heads, groups));
 }
 
 size_t use_staged_sums(Layout& layout, int sums) {
@@ -47,7 +47,7 @@ size_t use_segment_sums(Layout& layout, int sums) {
 size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
   // Otherwise the terms are read one by one.
   layout.vector_weight &= layout.whole_chunks;
-  layout.run = stream.norm && !stream.norm.across_heads ? 1 : stream.heads;
+  set_run(layout, stream.heads, stream.norm && !stream.norm.across_heads ? 1 : stream.heads);
   return sizeof(float) * 2 * sums * kPartials;
 }
 
@@ -72,7 +72,7 @@ int64_t widest_row(const Plan& plan) {
   return widest;
 }
 
-Geometry deal_heads(Plan& plan, int64_t longest, bool staged) {
+Geometry deal_heads(Plan& plan, int64_t longest, int staged) {
   const Pass& pass = plan.pass;
   const int threads = block_threads(widest_row(plan));
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};
@@ -81,14 +81,13 @@ Geometry deal_heads(Plan& plan, int64_t longest, bool staged) {
     Layout& layout = plan.layouts[i];
     // A thread reads its weights once.
     const bool one_head = stream.norm.across_heads || stream.norm.weight.head != 0;
-    layout.run = one_head ? 1 : even_run(stream.heads, longest);
-    layout.groups = Divisor::of(ceil_div(stream.heads, layout.run));
+    set_run(layout, stream.heads, one_head ? 1 : longest);
     layout.threads = threads;
-    if (staged && needs_whole_rows(pass, stream)) {
+    if (staged > 0 && needs_whole_rows(pass, stream)) {
       layout.row_threads = Divisor::of(row_threads(stream, layout));
       layout.rows = layout.row_threads.divide(threads).quotient;
       if (stream.norm)
-        geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, 1));
+        geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, staged));
       layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
     }
     const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * layout.items.value);

@@ -12,8 +12,8 @@ namespace rk::cuda {
 // The items of all streams and tokens.
 int64_t total_items(const Plan& plan);
 
-// The longest run, up to `limit`, that wastes at most an eighth of the threads' work.
-int even_run(int heads, int64_t limit);
+// Cuts the heads into even runs of at most `longest`.
+void set_run(Layout& layout, int heads, int64_t longest);
 
 // These prepare the layout for StagedSums, SegmentSums or row_sums() to take `sums` sums of each
 // row, and return the bytes of shared memory.
@@ -30,7 +30,8 @@ void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
 // The threads of the widest row or head that one block must hold at once.
 int64_t widest_row(const Plan& plan);
 
-// Gives each thread one item of up to `longest` heads. Norms take StagedSums if `staged`.
-Geometry deal_heads(Plan& plan, int64_t longest, bool staged);
+// Gives each thread one item of up to `longest` heads. A thread takes `staged` StagedSums at once,
+// or none.
+Geometry deal_heads(Plan& plan, int64_t longest, int staged);
 
 }  // namespace rk::cuda

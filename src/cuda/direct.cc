@@ -63,6 +63,22 @@ bool choose_dtypes(const Pass& pass, Variant& variant) {
   return compiled(variant.table);
 }
 
+int choose_run(const Plan& plan, const Variant& variant, const DeviceInfo& info) {
+  const auto streams = streams_of(plan.pass);
+  // Two sums for each thread take twice the shared memory, and only narrow rows.
+  const auto is_wide = [](const Stream& stream) {
+    return stream.norm.across_heads || stream.width > kNarrowWidth;
+  };
+  const auto is_unusual = [](const Layout& layout) {
+    return (layout.settings.options & kNotForOneHead) != 0;
+  };
+  if (variant.staged && std::ranges::any_of(streams, is_wide)) return 1;
+  if (!variant.staged && std::ranges::any_of(plan.layouts, is_unusual)) return 2;
+  const int threads =
+      variant.weight == DType::kOther ? tuning::kRotationThreads : tuning::kNormThreads;
+  return total_items(plan) >= int64_t{2} * threads * info.multiprocessors ? 2 : 1;
+}
+
 void digest_tokens(const Plan& plan, Narrower& narrow, int shift, DirectPlan& direct) {
   const Pass& pass = plan.pass;
   const Rotation& rotation = pass.rotation;
@@ -96,7 +112,6 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
       .threads = static_cast<uint32_t>(layout.threads),
       .items = layout.items,
       .groups = layout.groups,
-      .run = layout.run,
       .heads = stream.heads,
       .rotated_items = layout.rotated_items,
       .plain_items = layout.plain_items,
@@ -120,15 +135,10 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   Variant variant = {Kernel::kDirect, Form::kAligned};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
-  const bool staged = !folds_directly(pass);
-  if (staged && (only_normalises(pass) || widest_row(plan) > kMaxRowThreads)) return false;
-
-  const bool norms = variant.weight != DType::kOther;
-  const int64_t wanted = int64_t{device_info(device).multiprocessors} *
-                         (norms ? tuning::kNormThreads : tuning::kRotationThreads);
-  const int64_t longest = std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestDirectRun);
-  variant.mode = staged ? Direct::kStaged : longest > 1 ? Direct::kRun : Direct::kOneHead;
-  const Geometry geometry = deal_heads(plan, longest, staged);
+  variant.staged = !folds_directly(pass);
+  if (variant.staged && (only_normalises(pass) || widest_row(plan) > kMaxRowThreads)) return false;
+  variant.run = choose_run(plan, variant, device_info(device));
+  const Geometry geometry = deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
 
   DirectPlan direct = {.second_block = plan.layouts[1].first_block,
                        .third_block = plan.layouts[2].first_block,
@@ -144,7 +154,7 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   digest_tokens(plan, narrow, shift, direct);
   for (int i = 0; i < pass.stream_count; ++i) {
     direct.streams[i] = digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
-    if (staged) direct.layouts[i] = plan.layouts[i];
+    if (variant.staged) direct.layouts[i] = plan.layouts[i];
   }
   if (!narrow.fits()) return false;
   launch(find_kernel(pass.dtype(), variant), geometry, &direct, device, context);

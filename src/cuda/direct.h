@@ -10,6 +10,11 @@
 
 namespace rk::cuda {
 
+// The kernel for one head a thread is compiled without these.
+inline constexpr uint32_t kNotForOneHead = bit(Option::kReadInterleaved) |
+                                           bit(Option::kWriteInterleaved) | bit(Option::kInverse) |
+                                           bit(Option::kQuantise) | bit(Option::kUnitOffset);
+
 struct Steps {
   int32_t batch = 0;
   int32_t token = 0;
@@ -21,7 +26,6 @@ struct alignas(16) DirectStream {
   uint32_t threads = 0;
   Divisor items;
   Divisor groups;
-  int32_t run = 1;
   int32_t heads = 0;
   int32_t rotated_items = 0;
   int32_t plain_items = 0;

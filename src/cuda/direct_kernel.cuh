@@ -8,9 +8,6 @@
 #include "cuda/rotate.cuh"
 #include "cuda/sum.cuh"
 
-#ifndef RK_BOUND
-#define RK_BOUND 640
-#endif
 namespace rk::cuda {
 
 RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t head = 0) {
@@ -33,18 +30,16 @@ RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index) {
 }
 
 // Clears and sets the options that a kernel is compiled without and with.
-template <Direct kMode>
+template <int kRun, bool kStaged>
 RK_DEVICE Settings known(Settings settings) {
-#ifdef RK_MASK
-  if (kMode == Direct::kOneHead) settings.options &= (RK_MASK);
-#endif
+  if (kRun == 1 && !kStaged) settings.options &= ~kNotForOneHead;
   settings.set(Option::kRoundSum, true);
-  if (kMode != Direct::kStaged) settings.set(Option::kExactMean, true);
+  if (!kStaged) settings.set(Option::kExactMean, true);
   return settings;
 }
 
-// One item of a run of heads. Weight is void if no stream has a norm.
-template <typename T, typename Table, typename Weight, Direct kMode>
+// One item of kRun heads. Weight is void if no stream has a norm.
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged>
 class DirectThread {
  public:
   // An idle thread takes token 0, and writes nothing.
@@ -52,13 +47,12 @@ class DirectThread {
                          int head, int index, bool active)
       : plan_(plan),
         stream_(stream),
-        settings_(known<kMode>(pinned(stream.settings))),
+        settings_(known<kRun, kStaged>(pinned(stream.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),
-        heads_(!active  ? 0
-               : kLoops ? min(stream.run, stream.heads - head)
-                        : 1),
+        active_(active),
+        both_(kRun > 1 && head + stream.groups.value < stream.heads),
         leads_(active && (index | head) == 0),
         rotated_(index < stream.rotated_items),
         chunks_(direct_chunks(stream, index)),
@@ -66,13 +60,14 @@ class DirectThread {
         token_read_(plan.lookup, plan.positions + step_to(plan.position_steps, b(), s()),
                     plan.slots + step_to(plan.slot_steps, b(), s()), b(), s()),
         in_(pinned(stepped(stream.in, step_to(stream.in_steps, b(), s(), head) + chunks_[0]))),
-        in_step_(kLoops ? pinned(stream.in_steps.head) : 0),
+        in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
         weight_(
             pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
         table_(pinned(step_to(plan.table_steps, b(), 0, index))),
-        out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token),
-                   pinned(stream.out_steps.head)},
-        out_(pinned(stepped(stream.out, (head * out_steps_.head) + chunks_[0], out_bytes()))) {}
+        out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token), 0},
+        out_(
+            pinned(stepped(stream.out, (head * stream.out_steps.head) + chunks_[0], out_bytes()))) {
+  }
 
   RK_DEVICE Spans spans(int first_column) const {
     const auto span = [&](int chunk) {
@@ -81,93 +76,69 @@ class DirectThread {
     return {span(chunks_[0]), span(chunks_[1])};
   }
 
-  RK_DEVICE uint32_t digest() const {
-    return digest_of(settings_, token_read_.digest(plan_.lookup), in_, gap_,
-                     kNorms ? weight_ : nullptr, table_, plan_.cos, plan_.table_gap, out_,
-                     out_steps_.batch, out_steps_.token);
+  // Two heads with a norm are for large passes, where registers count for more than latency.
+  RK_DEVICE void wait() const {
+    if (kNorms && kRun > 1) return wait_for_previous_kernel();
+    wait_with(settings_, token_read_.digest(plan_.lookup), in_, gap_, kNorms ? weight_ : nullptr,
+              table_, plan_.cos, plan_.table_gap, out_, out_steps_.batch, out_steps_.token);
   }
 
   template <typename Sums>
   RK_DEVICE void run(Sums& sums) {
     token_read_.read(plan_.lookup);
-    Two<Chunk> x = load(0);
-    Two<Chunk> next = {};
-    if (kLoops && heads_ > 1) next = load(1);
+    Heads x;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      load_piece<0, kChunkBytes>(x[i][0], stepped(in_, i * in_step_));
+      load_piece<0, kChunkBytes>(x[i][1], stepped(in_, i * in_step_) + gap_);
+    }
+    const bool has_norm = kNorms && settings_.has(Option::kNorm);
     Two<Factors<kChunk<T>>> weights;
-    if (has_norm()) {
+    if (has_norm) {
       weights[0].read_chunk(weight_, kDType<Weight>);
       weights[1].read_chunk(weight_ + (gap_ / kChunkBytes * kWeightBytes), kDType<Weight>);
     }
-    const bool large = kLoops && s() + plan_.ahead < plan_.tokens.value;
-    if (large) look_ahead();
+    if ((kRun > 1 || kStaged) && s() + plan_.ahead < plan_.tokens.value) look_ahead();
     const Place place = token_read_.place(plan_, b(), s(), token_, leads_);
     const Two<Factors<kChunk<T>>> angles = read_angles(place);
     const bool cached = settings_.has(Option::kToCache);
     out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
                    out_bytes());
-    const auto weight_values = [&] {
-      return with_offset(settings_, Two<Values<T>>{weights[0].values(kDType<Weight>),
-                                                   weights[1].values(kDType<Weight>)});
-    };
-    const auto make_rotor = [&]() -> Rotor<T, Tables::kPlain> {
-      if (!rotated_) return {};
-      return {settings_,
-              place.action,
-              {angles[0].values(kDType<Table>)},
-              {angles[1].values(kDType<Table>)}};
-    };
 
-    if constexpr (!kLoops) {
-      // The table arrives while the norm is computed.
-      if (has_norm()) x = pack_both<T>(norm(x, sums, true) * weight_values());
-      if (place.writes(settings_)) write(make_rotor()(settings_, x), 0);
-    } else {
-      Two<Values<T>> w;
-      if (has_norm()) w = weight_values();
-      const Rotor<T, Tables::kPlain> rotor = make_rotor();
-      const int writes = place.writes(settings_) ? heads_ : 0;
-      const int run = stream_.run;
-#pragma unroll 1
-      for (int i = 0; i < run; ++i) {
-        if (large && i + kPrefetchedHeads < heads_) prefetch((i + kPrefetchedHeads) * in_step_);
-        if (has_norm()) x = pack_both<T>(norm(x, sums, i < heads_) * w);
-        if (i < writes) write(rotor(settings_, x), i);
-        x = next;
-        if (i + 2 < heads_) next = load(i + 2);
-      }
+    if (has_norm) normalise(x, weights, sums);  // while the table arrives
+    if (!active_ || !place.writes(settings_)) return;
+    if (rotated_) {
+      const Rotor<T, Tables::kPlain> rotor(settings_, place.action,
+                                           {angles[0].values(kDType<Table>)},
+                                           {angles[1].values(kDType<Table>)});
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x[i] = rotor(settings_, x[i]);
     }
+    write(x[0], 0);
+    if (both_) write(x[kRun - 1], stream_.groups.value);
   }
 
  private:
+  using Heads = Array<Two<Chunk>, kRun>;
   static constexpr bool kNorms = !std::is_void_v<Weight>;
-  static constexpr bool kLoops = kMode != Direct::kOneHead;
   static constexpr int kWeightBytes = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
 
   RK_DEVICE uint32_t b() const { return where_.quotient; }
   RK_DEVICE uint32_t s() const { return where_.remainder; }
-  RK_DEVICE bool has_norm() const { return kNorms && settings_.has(Option::kNorm); }
   RK_DEVICE int out_bytes() const {
     return settings_.has(Option::kQuantise) ? kChunk<T> : kChunkBytes;
-  }
-
-  RK_DEVICE Two<Chunk> load(int head) const {
-    Two<Chunk> x;
-    load_piece<0, kChunkBytes>(x[0], stepped(in_, head * in_step_));
-    load_piece<0, kChunkBytes>(x[1], stepped(in_, head * in_step_) + gap_);
-    return x;
-  }
-
-  RK_DEVICE void prefetch(int32_t steps) const {
-    prefetch_at(stepped(in_, steps));
-    prefetch_at(stepped(in_, steps) + gap_);
   }
 
   RK_DEVICE void look_ahead() const {
     const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
 #pragma unroll
-    for (int i = 0; i < kPrefetchedHeads; ++i) {
-      if (i < heads_) prefetch(ahead + (i * in_step_));
+    for (int i = 0; i < kRun; ++i) {
+      prefetch_at(stepped(in_, ahead + (i * in_step_)));
+      prefetch_at(stepped(in_, ahead + (i * in_step_)) + gap_);
     }
+    if (leads_)
+      token_read_.prefetch(plan_.lookup, step_to(plan_.position_steps, 0, plan_.ahead),
+                           step_to(plan_.slot_steps, 0, plan_.ahead));
   }
 
   RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const Place& place) const {
@@ -186,25 +157,39 @@ class DirectThread {
   }
 
   template <typename Sums>
-  RK_DEVICE Two<Values<T>> norm(const Two<Chunk>& x, Sums& sums, bool live) const {
-    const Two<Values<T>> values = unpack_both<T>(x);
-    sums.template put<true>(0, values * values, live);
-    sums.finish();
-    // A staged row that is not live has garbage for its total, which could take the slow ways.
-    const float sum = kMode != Direct::kStaged || live ? sums.total(0) : 1;
-    return normalised<T>(settings_, values, x, Rms(sum, settings_));
+  RK_DEVICE void normalise(Heads& x, const Two<Factors<kChunk<T>>>& weights, Sums& sums) const {
+    const auto put = [&](int i) {
+      const Two<Values<T>> values = unpack_both<T>(x[i]);
+      sums.template put<true>(i, values * values, active_);
+    };
+    if constexpr (kStaged) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) put(i);
+      sums.finish();
+      if (!active_) return;
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (!kStaged) put(i);
+      const Two<Values<T>> y =
+          normalised<T>(settings_, unpack_both<T>(x[i]), x[i], Rms(sums.total(i), settings_));
+      const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
+                                weights[1].values(kDType<Weight>)};
+      x[i] = pack_both<T>(y * with_offset(settings_, w));
+    }
   }
 
-  RK_DEVICE void write(const Two<Chunk>& x, int head) const {
+  RK_DEVICE void write(const Two<Chunk>& x, int further_heads) const {
+    const int32_t steps = further_heads * stream_.out_steps.head;
     if (settings_.has(Option::kQuantise)) {
-      char* at = stepped(out_, head * out_steps_.head, kChunk<T>);
-      const auto bytes = quantised<T>(x, stream_.scale[(head_ + head) * stream_.scale_step]);
-      store_piece<0, kChunk<T>>(bytes[0], at);
-      store_piece<0, kChunk<T>>(bytes[1], at + (gap_ / int{sizeof(T)}));
+      const auto bytes =
+          quantised<T>(x, stream_.scale[(head_ + further_heads) * stream_.scale_step]);
+      store_piece<0, kChunk<T>>(bytes[0], stepped(out_, steps, kChunk<T>));
+      store_piece<0, kChunk<T>>(bytes[1],
+                                stepped(out_, steps, kChunk<T>) + (gap_ / int{sizeof(T)}));
     } else {
-      char* at = stepped(out_, head * out_steps_.head);
-      store_piece<0, kChunkBytes>(x[0], at);
-      store_piece<0, kChunkBytes>(x[1], at + gap_);
+      store_piece<0, kChunkBytes>(x[0], stepped(out_, steps));
+      store_piece<0, kChunkBytes>(x[1], stepped(out_, steps) + gap_);
     }
   }
 
@@ -214,7 +199,8 @@ class DirectThread {
   uint32_t token_;
   Divisor::Result where_;
   int head_;
-  int heads_;
+  bool active_;
+  bool both_;  // otherwise the second head is the first again, and is not written
   bool leads_;
   bool rotated_;
   Two<int> chunks_;
@@ -228,41 +214,44 @@ class DirectThread {
   char* out_;
 };
 
-// The bound on threads is there to bound registers: 1,024 threads leave each 64, and 640 leave 96.
-template <typename Table, typename Weight, Direct kMode>
-inline constexpr int kDirectBound = kMode == Direct::kOneHead ? (sizeof(Table) == 2 ? 1024 : 768)
-                                    : std::is_void_v<Weight>  ? 768
-                                                              : RK_BOUND;
+// The bound on threads is there to bound registers: to 64, 80 or 96.
+template <typename Table, typename Weight, int kRun, bool kStaged>
+constexpr int direct_bound() {
+  if (std::is_void_v<Weight>) return 1024;
+  const bool lean = !kStaged && sizeof(Table) == 2;
+  if (kRun == 1) return lean ? 1024 : 768;
+  return lean ? 768 : 640;
+}
 
-template <typename T, typename Table, typename Weight, Direct kMode>
-__global__ void __launch_bounds__(kDirectBound<Table, Weight, kMode>)
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged>
+__global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged>())
     direct_kernel(const __grid_constant__ DirectPlan plan) {
+  using Thread = DirectThread<T, Table, Weight, kRun, kStaged>;
   const int which = int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block};
   const DirectStream& stream = plan.streams[which];
   const auto [task, index] =
       stream.items.divide(((blockIdx.x - stream.first_block) * stream.threads) + threadIdx.x);
-  const auto [step, group] = stream.groups.divide(task);
+  const auto [step, head] = stream.groups.divide(task);
   const uint32_t token = (blockIdx.y * plan.slab) + step;
   const bool active = step < plan.slab && token < plan.total;
-  const int head = kMode == Direct::kOneHead ? group : group * stream.run;
 
-  if constexpr (kMode == Direct::kStaged) {
+  if constexpr (kStaged) {
     const Layout& layout = plan.layouts[which];
     const bool seated = active && threadIdx.x < stream.threads;
-    DirectThread<T, Table, Weight, kMode> thread(plan, stream, seated ? token : 0, head, index,
-                                                 seated);
+    Thread thread(plan, stream, seated ? token : 0, head, index, seated);
     const auto [row, seat] = layout.row_threads.divide(threadIdx.x);
     // Across heads, a head's columns follow those of the heads before it.
-    const int heads_before = stream.items.divide(seat).quotient;
-    StagedSums<1> sums(layout, row, seat, thread.spans(heads_before * stream.chunks * kChunk<T>));
-    wait_with(thread);
+    const int heads_before = kRun == 1 ? stream.items.divide(seat).quotient : 0;
+    StagedSums<kRun> sums(layout, row, seat,
+                          thread.spans(heads_before * stream.chunks * kChunk<T>));
+    thread.wait();
     thread.run(sums);
   } else {
     // All lanes of a head leave together, so the shuffles of those that stay are whole.
     if (!active) return;
-    DirectThread<T, Table, Weight, kMode> thread(plan, stream, token, head, index, true);
-    DirectSums<1> sums;
-    wait_with(thread);
+    Thread thread(plan, stream, token, head, index, true);
+    DirectSums<kRun> sums;
+    thread.wait();
     thread.run(sums);
   }
 }

@@ -76,7 +76,7 @@ void look_ahead(Plan& plan) {
 
 void deal_wide_rows(Plan& plan, int items, Geometry& geometry) {
   Layout& layout = plan.layouts[0];
-  layout.groups = Divisor::of(plan.pass.streams[0].heads);
+  set_run(layout, plan.pass.streams[0].heads, 1);
   add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
   geometry.threads = whole_warps(ceil_div(segment_threads(plan.pass, layout), items));
   geometry.shared_bytes = use_segment_sums(layout, 1);
@@ -88,7 +88,6 @@ void deal_long_rows(Plan& plan, Geometry& geometry) {
     const Stream& stream = plan.pass.streams[i];
     Layout& layout = plan.layouts[i];
     geometry.shared_bytes = use_row_sums(stream, layout, 1);
-    layout.groups = Divisor::of(stream.heads / layout.run);
     layout.rows = std::max(1, layout.items.divide(geometry.threads).quotient);
     add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
   }
@@ -116,7 +115,7 @@ void run(const Pass& pass, int device, const rk_context& context) {
   } else {
     const int64_t wanted = int64_t{device_info(device).multiprocessors} * tuning::kNormThreads;
     const int64_t longest = std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestRun);
-    geometry = deal_heads(plan, kernel == Kernel::kNarrowNorm ? 1 : longest, true);
+    geometry = deal_heads(plan, kernel == Kernel::kNarrowNorm ? 1 : longest, 1);
   }
   launch(find_kernel(pass.dtype(), variant), geometry, &plan, device, context);
 }

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
                             Span{normed[1].first + shift, normed[1].count}});
   TokenRead token_read(plan, task);
   Cursor<T, kAligned> in(stream.in, task.offset(stream.in), item.in);
-  const int64_t in_step = pinned(stream.in.head);
+  const int64_t in_step = pinned(stream.in.head * task.head_step);
   WeightsRead<T> weights_read(norm.weight, task.offset(norm.weight), normed,
                               weight_format(norm, layout));
   TableRead<T, kAligned, kTables> table(rotation, task, item, table_format(plan));

@@ -75,12 +75,17 @@ RK_DEVICE int stream_of_block(const Plan& plan) {
          int{blockIdx.x >= plan.layouts[2].first_block};
 }
 
+RK_DEVICE int heads_of_task(int heads, int run, const Divisor& groups, int first) {
+  return run - int{first + ((run - 1) * static_cast<int>(groups.value)) >= heads};
+}
+
 // A task's token and heads. An idle thread gets token 0 and no heads.
 struct Task {
   uint32_t token = 0;  // counted on across the batch
   uint32_t b = 0;
   uint32_t s = 0;
   uint32_t head = 0;
+  uint32_t head_step = 1;
   int heads = 0;
 
   RK_DEVICE Task(const Plan& plan, const Stream& stream, const Layout& layout, uint32_t first_token,
@@ -91,8 +96,9 @@ struct Task {
     const auto [batch_row, within] = plan.tokens.divide(token);
     b = batch_row;
     s = within;
-    head = group * layout.run;
-    heads = active ? min(layout.run, stream.heads - static_cast<int>(head)) : 0;
+    head = group;
+    head_step = layout.groups.value;
+    heads = active ? heads_of_task(stream.heads, layout.run, layout.groups, group) : 0;
   }
 
   // Whether the task is to prefetch the same heads of the token plan.ahead further on.
@@ -101,7 +107,7 @@ struct Task {
   }
 
   RK_DEVICE int64_t offset(const View& view, uint32_t further_heads = 0) const {
-    return view.offset(b, s, head + further_heads);
+    return view.offset(b, s, head + (further_heads * head_step));
   }
 };
 

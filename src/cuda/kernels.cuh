@@ -17,12 +17,13 @@ const void* erased(void (*kernel)(Parameter)) {
 
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
-  if constexpr (!std::is_void_v<Weight>) {
-    if (variant.mode == Direct::kStaged)
-      return erased(direct_kernel<T, Table, Weight, Direct::kStaged>);
+  constexpr bool kNorms = !std::is_void_v<Weight>;
+  if (variant.run == 1) {
+    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms>)
+                          : erased(direct_kernel<T, Table, Weight, 1, false>);
   }
-  if (variant.mode == Direct::kRun) return erased(direct_kernel<T, Table, Weight, Direct::kRun>);
-  return erased(direct_kernel<T, Table, Weight, Direct::kOneHead>);
+  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms>)
+                        : erased(direct_kernel<T, Table, Weight, 2, false>);
 }
 
 template <typename T, typename Table>

@@ -40,19 +40,14 @@ enum class Form : uint8_t {
   kCommon,   // also: a norm with one aligned weight of T, a result of T, and no extra but the sum
 };
 
-enum class Direct : uint8_t {
-  kOneHead,  // for each thread; norms only where DirectSums can take them
-  kRun,      // likewise, but a run of heads
-  kStaged,   // a run of heads, and norms of any width
-};
-
 struct Variant {
   Kernel kernel;
   Form form;
   // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
-  Direct mode = Direct::kOneHead;
+  int run = 1;          // heads for each thread: 1 or 2
+  bool staged = false;  // norms take StagedSums, not DirectSums
 };
 
 const void* float32_kernel(Variant variant);

@@ -41,14 +41,14 @@ class Output {
  public:
   RK_DEVICE Output(const Stream& stream, const Settings& settings, const Task& task,
                    const Spans& spans, uint32_t head = 0)
-      : head_(task.head + head) {
+      : head_(task.head + (head * task.head_step)), head_step_(task.head_step) {
     const View& out = stream.out;
     const int size = settings.has(Option::kQuantise) ? 1 : sizeof(T);
     const bool cached = settings.has(Option::kToCache);
     cursor_ = {out, out.offset(cached ? 0 : task.b, cached ? 0 : task.s, head_), spans, size};
     block_bytes_ = pinned(cached ? out.batch * size : 0);
     slot_bytes_ = pinned(cached ? out.token * size : 0);
-    head_bytes_ = pinned(out.head * size);
+    head_bytes_ = pinned(out.head * head_step_ * size);
   }
 
   RK_DEVICE void aim(const Settings& settings, const Place& place) {
@@ -65,7 +65,8 @@ class Output {
     if (!wanted_) return;
     if (settings.has(Option::kQuantise)) {
       const View& scale = stream.scale;
-      cursor_.store(quantised<T>(x, static_cast<const float*>(scale.data)[head_++ * scale.head]));
+      cursor_.store(quantised<T>(x, static_cast<const float*>(scale.data)[head_ * scale.head]));
+      head_ += head_step_;
     } else {
       cursor_.store(x);
     }
@@ -74,6 +75,7 @@ class Output {
 
  private:
   uint32_t head_;
+  uint32_t head_step_;
   Cursor<T, kAligned> cursor_;
   int64_t block_bytes_;
   int64_t slot_bytes_;

@@ -73,11 +73,7 @@ RK_DEVICE uint32_t digest_of(const Parts&... parts) {
 // see pinned(), and would move the wait up past them.
 template <typename... Parts>
 RK_DEVICE void wait_with(const Parts&... parts) {
-#ifndef RK_NO_DIGEST
   wait_for_previous_kernel(digest_of(parts...));
-#else
-  wait_for_previous_kernel();
-#endif
 }
 
 }  // namespace rk::cuda

@@ -68,18 +68,16 @@ enum class Option : uint8_t {
   kWidened,
 };
 
+RK_HOST_DEVICE constexpr uint32_t bit(Option option) { return 1U << static_cast<int>(option); }
+
 // What a stream's arithmetic depends on, small enough to stay in registers.
 struct Settings {
   uint32_t options = 0;
   float eps = 0;
   float mean_factor = 1;  // a row's length, or with kExactMean its exact reciprocal
 
-  RK_HOST_DEVICE bool has(Option option) const {
-    return (options >> static_cast<int>(option) & 1) != 0;
-  }
-  RK_HOST_DEVICE void set(Option option, bool on) {
-    options |= (on ? 1U : 0U) << static_cast<int>(option);
-  }
+  RK_HOST_DEVICE bool has(Option option) const { return (options & bit(option)) != 0; }
+  RK_HOST_DEVICE void set(Option option, bool on) { options |= on ? bit(option) : 0; }
 };
 
 struct Layout {
@@ -92,7 +90,8 @@ struct Layout {
   int leading_chunks = 0;  // plain chunks before the rotated channels
   int tail = 0;            // the first channel after them
 
-  // Threads. A task is `run` neighbouring heads of one token, and takes `items` threads.
+  // Threads. A task is every `groups`-th head of one token, `run` of them or one fewer, so that
+  // the tasks of a token move through its memory side by side. It takes `items` threads.
   uint32_t first_block = UINT32_MAX;
   int threads = 0;  // of a block that have work
   int rows = 0;     // that a block holds at once, if it holds whole ones

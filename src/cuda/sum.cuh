@@ -109,14 +109,18 @@ class StagedSums {
     const bool wide = layout.segments.value > 1;
     const uint32_t unit_floats = wide ? kSegment : pitch_;
     const uint32_t first_row = min(row, layout.rows - 1) * N;
-    trips_ = pinned(unit_floats / kPartials);
+    // A narrow row is padded only as far as some lane reads: one trip, and whole eights.
+    const int padded = wide ? pitch_ : max(kPartials, (layout.count + 7) & ~7);
+    const uint32_t from_lane = (wide ? kSegment : padded) - (threadIdx.x % kSumLanes * 8);
+    trips_ = pinned((from_lane + kPartials - 1) / kPartials);
+    unit_quads_ = pinned(unit_floats / 4);
     units_ = pinned(static_cast<uint32_t>(layout.units));
     rows_ = pinned_shared(shared_floats() + (first_row * pitch_));
     sums_ = pinned_shared(shared_floats() + (units_ * unit_floats));
     total_ = pinned((wide ? units_ : 0) + first_row);
     if (row >= layout.rows) return;
 #pragma unroll 1
-    for (int column = layout.count + seat; column < pitch_; column += layout.row_threads.value) {
+    for (int column = layout.count + seat; column < padded; column += layout.row_threads.value) {
 #pragma unroll
       for (int n = 0; n < N; ++n) rows_[(n * pitch_) + staged_at(column)] = 0;
     }
@@ -152,7 +156,7 @@ class StagedSums {
 #pragma unroll 1
     for (uint32_t unit = threadIdx.x / kSumLanes; unit < units_; unit += blockDim.x / kSumLanes) {
       const float4* quads =
-          reinterpret_cast<const float4*>(sums_) - ((units_ - unit) * trips_ * kQuads) + lane;
+          reinterpret_cast<const float4*>(sums_) - ((units_ - unit) * unit_quads_) + lane;
       Partials partials = joined(quads[0], quads[kSumLanes]);
 #pragma unroll 2
       for (uint32_t trip = 1; trip < trips_; ++trip) {
@@ -172,7 +176,8 @@ class StagedSums {
   const Layout& layout_;
   Spans spans_;
   int pitch_;
-  uint32_t trips_;
+  uint32_t trips_;  // of 64 columns, in which this lane has some
+  uint32_t unit_quads_;
   uint32_t units_;
   uint32_t total_;
   float* rows_;

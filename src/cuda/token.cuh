@@ -37,6 +37,13 @@ class TokenRead {
                      lookup.position_words, lookup.slot_words, lookup.block_size);
   }
 
+  // Asks for another token's ids, so many words further on.
+  RK_DEVICE void prefetch(const Lookup& lookup, int32_t position_words, int32_t slot_words) const {
+    if (lookup.position_words > 0)
+      prefetch_at(reinterpret_cast<const char*>(position_ + position_words));
+    if (lookup.slot_words > 0) prefetch_at(reinterpret_cast<const char*>(slot_ + slot_words));
+  }
+
   RK_DEVICE void read(const Lookup& lookup) {
     if (lookup.position_words > 0) raw_.position.low = position_[0];
     if (lookup.position_words > 1) raw_.position.high = position_[1];

@@ -10,10 +10,9 @@ inline constexpr int kHeadThreads = 128;
 inline constexpr int kNormThreads = 512;
 inline constexpr int kRotationThreads = 256;
 inline constexpr int kLongestRun = 8;
-inline constexpr int kLongestDirectRun = 8;
 
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
-inline constexpr int kSlabTokens = 512;
+inline constexpr int kSlabTokens = 128;
 
 // Beyond kLargeBytes of input, threads prefetch what others will load kAheadBytes later. That keeps
 // enough requests in flight however long a thread computes.

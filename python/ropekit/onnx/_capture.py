@@ -1,18 +1,22 @@
 """Finds what keeps ONNX Runtime from replaying a model as a CUDA graph."""
 
+import re
+from collections.abc import Container
+
 import onnx_ir as ir
 
+from ropekit import ops
 from ropekit.onnx._editor import DOMAIN, Editor, label
 from ropekit.onnx._graph import is_op
 from ropekit.onnx._report import Finding
 
 # From this input on, the CUDA provider reads an operator's inputs in host memory.
 _FIRST_HOST_INPUT = {
-    **dict.fromkeys(["Range", "range", "ConstantOfShape"], 0),
+    **dict.fromkeys(["Range", "ConstantOfShape"], 0),
     **dict.fromkeys(["Reshape", "Expand", "Slice", "Tile", "Squeeze", "Unsqueeze", "Split"], 1),
     **dict.fromkeys(["Pad", "TopK", "Trilu", "CumSum", "ReduceSum", "ReduceMean"], 1),
 }
-_HOST_INPUT = {"GroupQueryAttention": 6, "rms_norm_rotary": 5}
+_TOTAL_SEQUENCE_LENGTH = 6  # of GroupQueryAttention
 _DATA_DEPENDENT = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
 
 
@@ -22,10 +26,6 @@ def capture_blockers(editor: Editor) -> list[Finding]:
     fixed: set[ir.Value] = set()  # folded into constants when the session is created
     sizes: set[ir.Value] = set()  # computed on the host from shapes, on every run
     for node in editor.model.graph:
-        name = (
-            node.op_type.rstrip("0123456789").rstrip("_") if node.domain == DOMAIN else node.op_type
-        )
-        first = _FIRST_HOST_INPUT.get(name, len(node.inputs))
         varying = {
             index: value
             for index, value in enumerate(node.inputs)
@@ -33,8 +33,9 @@ def capture_blockers(editor: Editor) -> list[Finding]:
             and value not in fixed
             and (not value.is_initializer() or value.is_graph_input())
         }
-        host = [v for i, v in varying.items() if i >= first or i == _HOST_INPUT.get(name)]
-        data = [v for i, v in varying.items() if not (i >= first or i == _HOST_INPUT.get(name))]
+        on_host = _host_inputs(node)
+        host = [value for index, value in varying.items() if index in on_host]
+        data = [value for index, value in varying.items() if index not in on_host]
 
         reason = None
         if is_op(node, "If", "Loop", "Scan"):
@@ -54,5 +55,14 @@ def capture_blockers(editor: Editor) -> list[Finding]:
         elif sizes.intersection(data):
             reason = "a size is copied to the GPU on every run; fix the model's input shapes"
         if reason is not None:
-            blockers.append(Finding(name, label(node), reason))
+            blockers.append(Finding(node.op_type, label(node), reason))
     return blockers
+
+
+def _host_inputs(node: ir.Node) -> Container[int]:
+    if node.domain == DOMAIN:
+        schema = ops.schemas().get(re.sub(r"_\d+$", "", node.op_type))
+        return [schema.inputs.index(name) for name in schema.host_inputs] if schema else []
+    if node.op_type == "GroupQueryAttention":
+        return [_TOTAL_SEQUENCE_LENGTH]
+    return range(_FIRST_HOST_INPUT.get(node.op_type, len(node.inputs)), len(node.inputs))

@@ -14,9 +14,7 @@ class Finding:
 
 @dataclass
 class Report:
-    """Attributes:
-    capture_blockers: what in the result keeps ONNX Runtime from replaying it as a CUDA graph.
-    """
+    """What was fused, what was left, and what in the result rules out a CUDA graph."""
 
     fused: list[Finding] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)

@@ -52,7 +52,7 @@ class _Span:
 
 
 def find_rotations(editor: Editor) -> list[Rotation]:
-    rotations = []
+    rotations: list[Rotation] = []
     for node in editor.nodes():
         try:
             if is_op(node, "Concat") and len(node.inputs) == 2:

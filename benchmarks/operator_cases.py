@@ -61,7 +61,7 @@ class Inputs:
 
 def rotary_cases(i: Inputs) -> Iterator[Case]:
     full, half = i.table(WIDTH), i.table(WIDTH // 2)
-    heads = {"num_heads": HEADS}
+    heads: dict[str, Any] = {"num_heads": HEADS}
     onnx = partial(Case, name="rotary_embedding")
     contrib = partial(Case, name="contrib_rotary_embedding")
 

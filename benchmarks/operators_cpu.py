@@ -94,7 +94,7 @@ def time_case(case: Case, seconds: float) -> list[float | None]:
     else:
         source = torch.ones(case.moved_bytes(inputs, outputs) // 2, dtype=torch.uint8)
         floor = partial(torch.ones_like(source).copy_, source)
-    calls = {"ropekit": partial(case.run, *inputs), "copy": floor}
+    calls: dict[str, harness.Call] = {"ropekit": partial(case.run, *inputs), "copy": floor}
     if inputs[0].dtype != torch.float8_e5m2:
         arrays = [[tensor.numpy() for tensor in each] for each in (inputs, outputs)]
         if peer := onnx_runtime_call(case, *arrays):

@@ -66,7 +66,8 @@ def map_arrays(function, value):
     if isinstance(value, dict):
         return {name: map_arrays(function, item) for name, item in value.items()}
     if dataclasses.is_dataclass(value):
-        return dataclasses.replace(value, **map_arrays(function, vars(value)))
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **map_arrays(function, fields))
     return value
 
 

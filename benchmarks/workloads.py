@@ -26,8 +26,8 @@ def sample(tokens: int) -> list[int]:
 
 
 def make_weight(count: int, dtype: torch.dtype, device: str, unit_offset: bool = False) -> Tensor:
-    """Near 1, so that the values stay ordinary however often a call in place is repeated."""
-    return (0.02 * torch.randn(count, device=device) + (not unit_offset)).to(dtype)
+    """Factors of 1 or -1. Repeated in place, others would shrink channels to subnormals."""
+    return (torch.randint(2, (count,), device=device) * 2 - 1 - int(unit_offset)).to(dtype)
 
 
 @lru_cache(maxsize=1)

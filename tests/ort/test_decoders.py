@@ -25,7 +25,7 @@ def reference(model, inputs):
 def check_export(model, path, device, tolerance, shapes=SHAPES):
     dtype, layers = str(model.dtype).removeprefix("torch."), model.config.num_hidden_layers
     output = path.with_name("fused.onnx")
-    rewritten = rk.onnx.optimize(path, output=output)
+    rewritten = rk.onnx.optimize(path, device=device, output=output)
     counts = census(rewritten)
     assert counts["rope"] == layers
     assert not counts.keys() & REPLACED

@@ -19,19 +19,15 @@ _SKIP_NORM = "skip_simplified_layer_normalization"
 def is_faster(name: str, x: Fact, device: str | None) -> bool:
     """Whether a single node wins even when each of its input's dynamic sizes is 1."""
     values = math.prod(size for size in x.dims or () if isinstance(size, int))
-    return (device == "cuda" or values >= _cpu_threshold(name, x.dtype)) and (
-        device == "cpu" or name in _FASTER_ON_CUDA
-    )
+    # On CUDA they all win. Range is left since models use it for short runs of indices.
+    return name != "range" and (device == "cuda" or values >= _cpu_threshold(name, x.dtype))
 
 
-def _cpu_threshold(name: str, dtype: ir.DataType | None) -> float:
+def _cpu_threshold(name: str, dtype: ir.DataType | None) -> int:
     """The values that repay a call, which costs half a microsecond more than a built-in one."""
     if name == _SKIP_NORM or (name in _NORMS and dtype == ir.DataType.FLOAT16):
         return 1024
-    return math.inf if name == "range" else 1 << 20
-
-
-_FASTER_ON_CUDA = {*_NORMS, _SKIP_NORM, "rotary_embedding", "contrib_rotary_embedding"}
+    return 1 << 20
 
 
 def attention_absorbs(value: ir.Value, device: str | None) -> bool:

@@ -134,9 +134,10 @@ def _rope_parameters(config: Config, layer_type: str | None) -> Config:
             f"this model's layers differ: layer_type must be one of {', '.join(sorted(by_layer))},"
             f" got {layer_type!r}"
         )
-    if by_layer[layer_type] is None:
+    parameters = by_layer[layer_type]
+    if parameters is None:
         raise ValueError(f"this model's {layer_type} layers have no rotary embedding")
-    return _without_nulls(by_layer[layer_type])
+    return _without_nulls(parameters)
 
 
 def _layer_overrides(config: Config, layer_type: str | None) -> Config:

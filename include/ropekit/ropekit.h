@@ -125,7 +125,8 @@ typedef struct rk_positions {
 } rk_positions;
 
 typedef struct rk_rotation {
-  const DLTensor* cos; /* [rows, R/2]; without positions [tokens, R/2] or [batch or 1, tokens, R/2] */
+  const DLTensor*
+      cos; /* [rows, R/2]; without positions [tokens, R/2] or [batch or 1, tokens, R/2] */
   const DLTensor* sin; /* like cos */
   rk_positions positions;
   int64_t offset;       /* first rotated channel; a negative one counts from each head's end */
@@ -178,8 +179,8 @@ typedef struct rk_gradient {
 } rk_gradient;
 
 /* Device scratch memory for weight gradients, aligned to 16 bytes. If `data` is NULL and some is
- * needed, the call only sets `bytes` and computes nothing; otherwise it runs, and sets `bytes` to 0.
- * Its contents need no preparation. */
+ * needed, the call only sets `bytes` and computes nothing; otherwise it runs, and sets `bytes` to
+ * 0. Its contents need no preparation. */
 typedef struct rk_workspace {
   void* data;
   size_t bytes;

@@ -62,8 +62,7 @@ class Part {
       workspace += floats_of(matrix);
     }
     const Kernel kernel = aligned && direct ? Kernel::kDirectHeadsBackward : kernel_;
-    launch(find_kernel(pass.dtype(), {kernel, aligned ? Form::kAligned : Form::kRagged}), geometry_,
-           &plan_, device, context);
+    launch(find_kernel(pass.dtype(), {kernel, aligned}), geometry_, &plan_, device, context);
     reduce(reduction_, pass.stream_count, device, context);
   }
 

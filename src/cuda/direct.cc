@@ -133,10 +133,13 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
 
 bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
-  Variant variant = {Kernel::kDirect, Form::kAligned};
+  Variant variant = {Kernel::kDirect};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
   variant.staged = !folds_directly(pass);
-  if (variant.staged && (only_normalises(pass) || widest_row(plan) > kMaxRowThreads)) return false;
+  // Wide rows that are only normalised have a faster way to their sums.
+  if (variant.staged &&
+      widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads))
+    return false;
   variant.run = choose_run(plan, variant, device_info(device));
   const Geometry geometry = deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
 

@@ -19,18 +19,18 @@ RK_DEVICE float fold(const Floats<N>& partials) {
     const bool upper = (threadIdx.x & lanes) != 0;
     return (upper ? high : low) + other(upper ? low : high, lanes);
   };
-  const auto of_four = [&](int i) {
-    const float low = trade(partials[i], partials[i + 1], kSixteen);
-    return trade(low, trade(partials[i + 2], partials[i + 3], kSixteen), kEight);
-  };
-  float sum = of_four(0);
-  if constexpr (N == 8) {
-    sum += of_four(4);
+  const auto of_two = [&](int i) { return trade(partials[i], partials[i + 1], kSixteen); };
+  float sum = of_two(0);
+  if constexpr (N == 2) {
+    sum += other(sum, kEight);
+    sum += other(sum, 2);
   } else {
-    sum += other(sum, 1);
+    sum = trade(sum, of_two(2), kEight);
+    if constexpr (N == 8) sum += trade(of_two(4), of_two(6), kEight);
+    if constexpr (N == 4) sum += other(sum, 1);
   }
-  sum += other(sum, kEight);
-  sum += other(sum, kSixteen);
+  sum += other(sum, N == 2 ? 1 : kEight);  // distance 2
+  sum += other(sum, kSixteen);             // distance 1
   return sum + other(sum, 2 * kSixteen);
 }
 

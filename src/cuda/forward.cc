@@ -6,6 +6,7 @@
 #include "cuda/deal.h"
 #include "cuda/device.h"
 #include "cuda/direct.h"
+#include "cuda/hidden.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
 #include "cuda/tuning.h"
@@ -24,37 +25,21 @@ bool all_aligned(const Pass& pass) {
          is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
 }
 
-bool has_common_norm(const Pass& pass) {
-  const Stream& stream = pass.streams[0];
-  const View& weight = stream.norm.weight;
-  return weight && weight.dtype == pass.dtype() && is_aligned(weight, chunk_size(pass)) &&
-         (weight.batch | weight.token | weight.head) == 0 && stream.out.dtype == pass.dtype() &&
-         !pass.extras.bias && !pass.extras.widened && !pass.extras.inverse_rms;
-}
-
-Kernel choose_norm_kernel(const Plan& plan, bool aligned) {
-  const Stream& stream = plan.pass.streams[0];
-  if (stream.norm.across_heads) return Kernel::kLongNorm;
-  if (stream.width <= kNarrowWidth) return Kernel::kNarrowNorm;
-  const int64_t threads = segment_threads(plan.pass, plan.layouts[0]);
-  if (threads <= kMostThreads) return Kernel::kWideNorm;
-  return aligned && threads <= int64_t{2} * kMostThreads ? Kernel::kWiderNorm : Kernel::kLongNorm;
-}
-
-Variant choose_variant(const Plan& plan, bool aligned) {
+Kernel choose_kernel(const Plan& plan) {
   const Pass& pass = plan.pass;
-  const Form form = aligned ? Form::kAligned : Form::kRagged;
+  const Stream& first = pass.streams[0];
   if (pass.rotation.full_width || pass.rotation.rounding == Rounding::kFp32TiesAway) {
-    if (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32) {
+    if (first.norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32) {
       fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
     }
-    return {Kernel::kFullWidthHeads, form};
+    return Kernel::kFullWidthHeads;
   }
-  if (only_normalises(pass)) {
-    return {choose_norm_kernel(plan, aligned),
-            aligned && has_common_norm(pass) ? Form::kCommon : form};
-  }
-  return {widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows, form};
+  if (!only_normalises(pass))
+    return widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows;
+  if (first.norm.across_heads) return Kernel::kLongNorm;
+  if (first.width <= kNarrowWidth) return Kernel::kNarrowNorm;
+  return segment_threads(pass, plan.layouts[0]) <= kMostThreads ? Kernel::kWideNorm
+                                                                : Kernel::kLongNorm;
 }
 
 void cut_slabs(Plan& plan) {
@@ -74,11 +59,11 @@ void look_ahead(Plan& plan) {
   if (plan.total > tuning::kLargeBytes / bytes) plan.ahead = ceil_div(tuning::kAheadBytes, bytes);
 }
 
-void deal_wide_rows(Plan& plan, int items, Geometry& geometry) {
+void deal_wide_rows(Plan& plan, Geometry& geometry) {
   Layout& layout = plan.layouts[0];
   set_run(layout, plan.pass.streams[0].heads, 1);
   add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
-  geometry.threads = whole_warps(ceil_div(segment_threads(plan.pass, layout), items));
+  geometry.threads = whole_warps(segment_threads(plan.pass, layout));
   geometry.shared_bytes = use_segment_sums(layout, 1);
 }
 
@@ -103,13 +88,12 @@ void run(const Pass& pass, int device, const rk_context& context) {
   cut_slabs(plan);
   look_ahead(plan);
   const bool aligned = all_aligned(plan.pass);
-  if (aligned && try_direct(plan, device, context)) return;
+  if (aligned && (try_hidden(plan, device, context) || try_direct(plan, device, context))) return;
 
-  const Variant variant = choose_variant(plan, aligned);
-  const Kernel kernel = variant.kernel;
+  const Kernel kernel = choose_kernel(plan);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};
-  if (kernel == Kernel::kWideNorm || kernel == Kernel::kWiderNorm) {
-    deal_wide_rows(plan, kernel == Kernel::kWideNorm ? 1 : 2, geometry);
+  if (kernel == Kernel::kWideNorm) {
+    deal_wide_rows(plan, geometry);
   } else if (kernel == Kernel::kLongNorm || kernel == Kernel::kLongRows) {
     deal_long_rows(plan, geometry);
   } else {
@@ -117,7 +101,7 @@ void run(const Pass& pass, int device, const rk_context& context) {
     const int64_t longest = std::min<int64_t>(total_items(plan) / wanted, tuning::kLongestRun);
     geometry = deal_heads(plan, kernel == Kernel::kNarrowNorm ? 1 : longest, 1);
   }
-  launch(find_kernel(pass.dtype(), variant), geometry, &plan, device, context);
+  launch(find_kernel(pass.dtype(), {kernel, aligned}), geometry, &plan, device, context);
 }
 
 }  // namespace rk::cuda

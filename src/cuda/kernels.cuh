@@ -4,6 +4,7 @@
 #include "cuda/backward_kernel.cuh"
 #include "cuda/direct_kernel.cuh"
 #include "cuda/head_kernel.cuh"
+#include "cuda/hidden_kernel.cuh"
 #include "cuda/kernels.h"
 #include "cuda/long_kernels.cuh"
 #include "cuda/norm_kernel.cuh"
@@ -33,11 +34,8 @@ const void* direct_kernel_of(Variant variant) {
   return direct_kernel_of<T, Table, T>(variant);
 }
 
-template <typename T, Form kForm>
+template <typename T, bool kAligned>
 const void* kernel_of(Variant variant) {
-  constexpr bool kAligned = kForm != Form::kRagged;
-  constexpr Form kAtLeastAligned = kAligned ? kForm : Form::kAligned;
-  constexpr Form kAtMostAligned = kAligned ? Form::kAligned : kForm;
   switch (variant.kernel) {
     case Kernel::kDirect:
       return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant)
@@ -47,14 +45,17 @@ const void* kernel_of(Variant variant) {
     case Kernel::kFullWidthHeads:
       if constexpr (sizeof(T) == 2) return erased(head_kernel<T, kAligned, Tables::kFullWidth>);
       break;
+    case Kernel::kHidden:
+      if (variant.run == 0) return erased(hidden_kernel<T, WarpCut<T>>);
+      if (variant.run == 1) return erased(hidden_kernel<T, BlockCut<T, 1>>);
+      if (variant.run == 2) return erased(hidden_kernel<T, BlockCut<T, 2>>);
+      return erased(hidden_kernel<T, BlockCut<T, 4>>);
     case Kernel::kNarrowNorm:
-      return erased(narrow_norm_kernel<T, kForm>);
+      return erased(narrow_norm_kernel<T, kAligned>);
     case Kernel::kWideNorm:
-      return erased(wide_norm_kernel<T, kForm, 1>);
-    case Kernel::kWiderNorm:
-      return erased(wide_norm_kernel<T, kAtLeastAligned, 2>);
+      return erased(wide_norm_kernel<T, kAligned>);
     case Kernel::kLongNorm:
-      return erased(long_norm_kernel<T, kAtMostAligned>);
+      return erased(long_norm_kernel<T, kAligned>);
     case Kernel::kLongRows:
       return erased(long_row_kernel<T>);
     case Kernel::kDirectHeadsBackward:
@@ -73,9 +74,7 @@ const void* kernel_of(Variant variant) {
 
 template <typename T>
 const void* kernel_of(Variant variant) {
-  if (variant.form == Form::kCommon) return kernel_of<T, Form::kCommon>(variant);
-  if (variant.form == Form::kAligned) return kernel_of<T, Form::kAligned>(variant);
-  return kernel_of<T, Form::kRagged>(variant);
+  return variant.aligned ? kernel_of<T, true>(variant) : kernel_of<T, false>(variant);
 }
 
 }  // namespace rk::cuda

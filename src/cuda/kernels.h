@@ -9,6 +9,7 @@ namespace rk::cuda {
 
 enum class Kernel : uint8_t {
   kDirect,  // takes a DirectPlan
+  kHidden,  // takes a HiddenPlan
 
   // These take a Plan. A thread takes one item of several heads:
   kHeads,
@@ -16,7 +17,6 @@ enum class Kernel : uint8_t {
   // A norm and its extras, with no rotation:
   kNarrowNorm,
   kWideNorm,
-  kWiderNorm,  // two items for each thread; aligned only
   // Rows that a block cannot hold, and so reads twice:
   kLongNorm,
   kLongRows,
@@ -34,19 +34,14 @@ inline constexpr int kMaxHeadThreads = 256;
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int kMostThreads = 1024;
 
-enum class Form : uint8_t {
-  kRagged,
-  kAligned,  // every chunk is whole, and aligned in every tensor but weights and tables
-  kCommon,   // also: a norm with one aligned weight of T, a result of T, and no extra but the sum
-};
-
 struct Variant {
   Kernel kernel;
-  Form form;
+  bool aligned = true;  // every chunk is whole, and aligned in every tensor but weights and tables
   // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
-  int run = 1;          // heads for each thread: 1 or 2
+  int run =
+      1;  // heads for each thread, 1 or 2. For kHidden its items: 1, 2, 4, or 0 for a warp a row
   bool staged = false;  // norms take StagedSums, not DirectSums
 };
 

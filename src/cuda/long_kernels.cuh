@@ -13,10 +13,10 @@ namespace rk::cuda {
 RK_DEVICE Spans alone(Span span) { return {span, Span{span.first, 0}}; }
 
 // The pass for one stream that only normalises.
-template <typename T, Form kForm>
+template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
     long_norm_kernel(const __grid_constant__ Plan plan) {
-  using Item = NormItem<T, kForm>;
+  using Item = NormItem<T, kAligned>;
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
   const Settings& settings = layout.settings;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
     const Values<T> z = item.values(plan, settings, task)[0];
     return Array<Values<T>, 1>{z * z};
   };
-  const Rms rms(row_sums<T, 1, Item::kAligned>(layout, shared_floats(), terms)[0], settings);
+  const Rms rms(row_sums<T, 1, kAligned>(layout, shared_floats(), terms)[0], settings);
 #pragma unroll 1
   for (int flat = threadIdx.x; flat < task.heads * layout.plain_items; flat += blockDim.x) {
     const auto [head, index] = layout.items.divide(flat);

@@ -9,32 +9,20 @@
 namespace rk::cuda {
 
 // One item, from its addresses to its stores. `head` counts from the task's.
-template <typename T, Form kForm>
+template <typename T, bool kAligned>
 class NormItem {
  public:
-  static constexpr bool kAligned = kForm != Form::kRagged;
-
-  NormItem() = default;
   RK_DEVICE NormItem(const Plan& plan, const Task& task, int head, const Spans& spans)
       : head_(head),
         spans_(spans),
         in_(cursor(plan.pass.streams[0].in, task)),
         residual_(cursor(plan.pass.extras.residual, task)) {
-    const Stream& stream = plan.pass.streams[0];
-    const View& weight = stream.norm.weight;
-    if constexpr (kCommon) {
-      out_ = cursor(stream.out, task);
-      sum_ = cursor(plan.pass.extras.sum, task);
-      weights_ = {weight, 0, spans, {kDType<T>, true, true}};
-    } else {
-      weights_ = {weight, task.offset(weight, head), spans,
-                  weight_format(stream.norm, plan.layouts[0])};
-    }
+    const Norm& norm = plan.pass.streams[0].norm;
+    weights_ = {norm.weight, task.offset(norm.weight, head), spans,
+                weight_format(norm, plan.layouts[0])};
   }
 
-  RK_DEVICE uint32_t digest() const {
-    return digest_of(in_, residual_, weights_) ^ (kCommon ? digest_of(out_, sum_) : 0);
-  }
+  RK_DEVICE uint32_t digest() const { return digest_of(in_, residual_, weights_); }
 
   RK_DEVICE void read(const Settings& settings) {
     in_bits_ = in_.load();
@@ -56,7 +44,7 @@ class NormItem {
     Two<Values<T>> z = unpack_both<T>(in_bits_);
     if (!settings.has(Option::kResidual)) return z;
     z = z + unpack_both<T>(residual_bits_);
-    if (!kCommon && settings.has(Option::kBias)) {
+    if (settings.has(Option::kBias)) {
       z = z + unpack_both<T>(cursor(plan.pass.extras.bias, task).load());
     }
     return settings.has(Option::kRoundSum) ? unpack_both<T>(pack_both<T>(z)) : z;
@@ -65,34 +53,28 @@ class NormItem {
   RK_DEVICE void write_sum(const Plan& plan, const Settings& settings, const Task& task,
                            const Two<Values<T>>& z) const {
     if (!settings.has(Option::kSum)) return;
-    (kCommon ? sum_ : cursor(plan.pass.extras.sum, task)).store(pack_both<T>(z));
+    cursor(plan.pass.extras.sum, task).store(pack_both<T>(z));
   }
 
   RK_DEVICE void write(const Plan& plan, const Settings& settings, const Task& task,
                        const Two<Values<T>>& z, const Rms& rms) const {
     const Two<Values<T>> scaled = normalised<T>(settings, z, pack_both<T>(z), rms);
     const Two<Values<T>> y = scaled * weights_.values(settings);
-    if constexpr (kCommon) {
-      out_.store(pack_both<T>(y));
+    const View& inverse_rms = plan.pass.extras.inverse_rms;
+    if (inverse_rms && head_ == 0 && spans_[0].first == 0) {
+      static_cast<float*>(inverse_rms.data)[task.offset(inverse_rms)] = rms.inverse;
+    }
+    const DType dtype = plan.pass.streams[0].out.dtype;
+    if (dtype == DType::kFloat32) {
+      write_as<float>(plan.pass, task, y);
+    } else if (dtype == DType::kBFloat16) {
+      write_as<BFloat>(plan.pass, task, y);
     } else {
-      const View& inverse_rms = plan.pass.extras.inverse_rms;
-      if (inverse_rms && head_ == 0 && spans_[0].first == 0 && spans_[0].count > 0) {
-        static_cast<float*>(inverse_rms.data)[task.offset(inverse_rms)] = rms.inverse;
-      }
-      const DType dtype = plan.pass.streams[0].out.dtype;
-      if (dtype == DType::kFloat32) {
-        write_as<float>(plan.pass, task, y);
-      } else if (dtype == DType::kBFloat16) {
-        write_as<BFloat>(plan.pass, task, y);
-      } else {
-        write_as<Half>(plan.pass, task, y);
-      }
+      write_as<Half>(plan.pass, task, y);
     }
   }
 
  private:
-  static constexpr bool kCommon = kForm == Form::kCommon;
-
   RK_DEVICE Cursor<T, kAligned> cursor(const View& view, const Task& task) const {
     return {view, task.offset(view, head_), spans_};
   }
@@ -112,76 +94,53 @@ class NormItem {
   Spans spans_;
   Cursor<T, kAligned> in_;
   Cursor<T, kAligned> residual_;
-  Cursor<T, kAligned> out_;
-  Cursor<T, kAligned> sum_;
   Two<Chunk> in_bits_;
   Two<Chunk> residual_bits_;
   WeightsRead<T> weights_;
 };
 
-// A block takes several rows, and a thread one item.
-template <typename T, Form kForm>
-__global__ void __launch_bounds__(kMaxHeadThreads, 4)
-    narrow_norm_kernel(const __grid_constant__ Plan plan) {
-  const Stream& stream = plan.pass.streams[0];
-  const Layout& layout = plan.layouts[0];
-  const Settings settings = pinned(layout.settings);
-  const auto [row, index] = layout.items.divide(threadIdx.x);
-  const Task task(plan, stream, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
-                  row < layout.rows);
-  const bool live = task.heads > 0;
-  const Spans spans = plain_spans<T>(layout, index, live ? stream.width : 0);
-  const StagedSums<1> sums(layout, row, index, spans);
-  NormItem<T, kForm> item(plan, task, 0, spans);
+// For a thread that holds one item. An idle one has empty spans.
+template <typename T, bool kAligned, typename Sums>
+RK_DEVICE void normalise_item(const Plan& plan, const Task& task, const Spans& spans, Sums& sums) {
+  const Settings settings = pinned(plan.layouts[0].settings);
+  NormItem<T, kAligned> item(plan, task, 0, spans);
 
   wait_with(settings, item);
   item.read(settings);
   item.read_weights(settings);
   item.look_ahead(plan, settings, task);
   const Two<Values<T>> z = item.values(plan, settings, task);
-  sums.put<item.kAligned>(0, z * z, live);
+  sums.template put<kAligned>(0, z * z, true);
   item.write_sum(plan, settings, task, z);
   sums.finish();
-  if (live) item.write(plan, settings, task, z, Rms(sums.total(0), settings));
+  if (spans[0].count > 0) item.write(plan, settings, task, z, Rms(sums.total(0), settings));
 }
 
-// A block takes one row, and a thread kItems items.
-template <typename T, Form kForm, int kItems>
+// A block takes several rows.
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kMaxHeadThreads, 4)
+    narrow_norm_kernel(const __grid_constant__ Plan plan) {
+  const Stream& stream = plan.pass.streams[0];
+  const Layout& layout = plan.layouts[0];
+  const auto [row, index] = layout.items.divide(threadIdx.x);
+  const Task task(plan, stream, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
+                  row < layout.rows);
+  const Spans spans = plain_spans<T>(layout, index, task.heads > 0 ? stream.width : 0);
+  StagedSums<1> sums(layout, row, index, spans);
+  normalise_item<T, kAligned>(plan, task, spans, sums);
+}
+
+// A block takes one row.
+template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads)
     wide_norm_kernel(const __grid_constant__ Plan plan) {
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
-  const Settings settings = pinned(layout.settings);
   const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x, true);
-  const auto spans = [&](int i) {
-    return segment_spans<T>((i * blockDim.x) + threadIdx.x, stream.width);
-  };
-  SegmentSums<1> sums(layout, 0, 0, spans(0));
-  Array<NormItem<T, kForm>, kItems> items;
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) items[i] = {plan, task, 0, spans(i)};
-
-  wait_with(settings, items[0]);
   if (task.heads == 0) return;
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) items[i].read(settings);
-  if (kItems == 1) items[0].read_weights(settings);
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) items[i].look_ahead(plan, settings, task);
-  Array<Two<Values<T>>, kItems> z;
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    z[i] = items[i].values(plan, settings, task);
-    sums.put<true>(0, z[i] * z[i], true, i * blockDim.x * 2 * kChunk<T>);
-    items[i].write_sum(plan, settings, task, z[i]);
-  }
-  sums.finish();
-  const Rms rms(sums.total(0), settings);
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (kItems > 1) items[i].read_weights(settings);
-    if (spans(i)[0].count > 0) items[i].write(plan, settings, task, z[i], rms);
-  }
+  const Spans spans = segment_spans<T>(threadIdx.x, stream.width);
+  SegmentSums<1> sums(segments_of(layout), spans);
+  normalise_item<T, kAligned>(plan, task, spans, sums);
 }
 
 }  // namespace rk::cuda

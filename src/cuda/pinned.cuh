@@ -23,6 +23,11 @@ RK_DEVICE int64_t pinned(int64_t value) {
   return value;
 }
 
+template <typename Element, int N>
+RK_DEVICE Array<Element, N> pinned(const Array<Element, N>& values) {
+  return each([](const Element& value) { return pinned(value); }, values);
+}
+
 // An address in global memory.
 template <typename Element>
 RK_DEVICE Element* pinned(Element* address) {

@@ -109,6 +109,16 @@ struct Layout {
   bool whole_chunks = false;   // no chunk of a row, counted from its start, spans two parts of it
 };
 
+// What SegmentSums needs of a Layout.
+struct Segments {
+  int count = 0;
+  int pitch = 0;
+};
+
+RK_HOST_DEVICE Segments segments_of(const Layout& layout) {
+  return {static_cast<int>(layout.segments.value), layout.pitch};
+}
+
 // A token is surely valid if its id is below `ids`, its position, id + b * batch_step + s *
 // token_step, below `rows`, and its slot below `slots`. All are below 2^31.
 struct Lookup {

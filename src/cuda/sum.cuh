@@ -40,7 +40,10 @@ template <int N>
 class SegmentSums {
  public:
   RK_DEVICE SegmentSums(const Layout& layout, int /*row*/, int /*seat*/, const Spans& spans)
-      : segments_(layout.segments.value), pitch_(layout.pitch), first_(spans[0].first) {
+      : SegmentSums(segments_of(layout), spans) {}
+
+  RK_DEVICE SegmentSums(Segments segments, const Spans& spans)
+      : segments_(segments.count), pitch_(segments.pitch), first_(spans[0].first) {
 #pragma unroll
     for (int n = 0; n < 2 * N; ++n) {
       if (threadIdx.x < pitch_ - segments_) sums(n)[segments_ + threadIdx.x] = 0;
@@ -110,7 +113,7 @@ class StagedSums {
     const uint32_t unit_floats = wide ? kSegment : pitch_;
     const uint32_t first_row = min(row, layout.rows - 1) * N;
     // A narrow row is padded only as far as some lane reads: one trip, and whole eights.
-    const int padded = wide ? pitch_ : max(kPartials, (layout.count + 7) & ~7);
+    const int padded = wide ? pitch_ : min(pitch_, max(kPartials, (layout.count + 7) & ~7));
     const uint32_t from_lane = (wide ? kSegment : padded) - (threadIdx.x % kSumLanes * 8);
     trips_ = pinned((from_lane + kPartials - 1) / kPartials);
     unit_quads_ = pinned(unit_floats / 4);

@@ -1,0 +1,32 @@
+// The norm of a hidden state: aligned rows one stride apart, a weight and a result of T, and no
+// extras but a residual and its rounded sum. Like cuda/direct.h, it is digested for a short kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/plan.h"
+
+namespace rk::cuda {
+
+struct HiddenPlan {
+  struct Rows {
+    char* first = nullptr;
+    int64_t stride = 0;  // in bytes
+  };
+
+  Rows in;
+  Rows out;
+  Rows residual;
+  Rows sum;
+  const char* weight = nullptr;
+  Settings settings;
+  uint32_t rows = 0;
+  uint32_t ahead = 0;
+  int32_t width = 0;
+  Segments segments;
+};
+
+// Launches the kernel for hidden states if it suits the plan, which is aligned.
+bool try_hidden(const Plan& plan, int device, const rk_context& context);
+
+}  // namespace rk::cuda

@@ -139,7 +139,7 @@ def test_damaged_bytes_give_a_model_or_a_value_error(tmp_path):
 
 
 def test_weights_past_2_gb_are_not_loaded(tmp_path):
-    rows = 3 << 24  # 3 GiB, in a file with a hole
+    rows = 33 << 20  # just past 2 GiB, in a file with a hole
     model = layer(extra="looked_up = Gather(table, last)", outputs=[*OUTPUTS, "looked_up"])
     table = model.graph.initializer.add(name="table", data_type=1, dims=[rows, 16], data_location=1)
     table.external_data.add(key="location", value="weights")

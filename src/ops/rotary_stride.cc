@@ -1,4 +1,6 @@
 // The trailing-slice rotation of latent attention, as Ascend's operator defines it.
+#include "core/overlap.h"
+#include "core/submit.h"
 #include "ops/elementwise.h"
 #include "ops/rotary.h"
 #include "ops/slice.h"
@@ -33,7 +35,6 @@ void rotary_stride(Call& call) {
   const Tensor* y =
       out && !call.asking() ? &*out : call.output(0, x->dtype(), OutputShape::like(x));
   if (call.asking()) return;
-  if (!out && y->data() != x->data()) copy(*x, *y, call);
 
   Pass pass{.batch = x.size(0), .tokens = x.size(1), .stream_count = 1};
   Stream& stream = pass.streams[0];
@@ -54,6 +55,12 @@ void rotary_stride(Call& call) {
   }
   pass.positions.skip_negative = true;
   pass.positions.keep_bad = keep_bad;
+  if (!out && y->data() != x->data()) {
+    // The pass's own checks come first, so that a refused call has written nothing.
+    reject_overlap(pass);
+    require_runnable(pass, call.device(), call.context());
+    copy(*x, *y, call);
+  }
   call.run(pass);
 }
 

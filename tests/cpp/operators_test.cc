@@ -55,6 +55,11 @@ TEST(Operators, RotaryStrideWithoutOutReturnsACopy) {
   Host<uint16_t> sin{kHalf, {1, 2}, {kOne, kOne}};
   Host<uint16_t> cos{kHalf, {1, 2}, {0, 0}};
   Host<uint16_t> y{kHalf, x.shape, {0, 0, 0}};
+  Host<int32_t> too_far{kInt, {1}, {1}};
+  EXPECT_EQ(run("rotary_stride", {x.get(), sin.get(), cos.get(), nullptr, too_far.get()},
+                {{.name = "rotary_dim", .i = 2}}, y.get()),
+            RK_OUT_OF_RANGE);
+  EXPECT_EQ(y.values, (std::vector<uint16_t>{0, 0, 0}));
   ASSERT_EQ(run("rotary_stride", {x.get(), sin.get(), cos.get()}, {{.name = "rotary_dim", .i = 2}},
                 y.get()),
             RK_OK);

@@ -39,7 +39,8 @@ class BeforeAttention(torch.nn.Module):
         self.cache, self.repeat = cache, repeat
 
     def forward(self, angles: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        q, k, v = (x.view(*tensors[0].shape[:2], -1, WIDTH) for x in tensors[:3])
+        # With -1 for the heads, the dynamo exporter would fuse less than it does in a model.
+        q, k, v = (x.view(*x.shape[:2], x.shape[2] // WIDTH, WIDTH) for x in tensors[:3])
         doubled = torch.cat([angles, angles], -1)
         q, k = self.qwen3.apply_rotary_pos_emb(
             self.q_norm(q).transpose(1, 2),
@@ -100,6 +101,7 @@ def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting
         for name, cache, repeat, tokens, cached in cases:
             stock = export_layer(folder, route, dtype, cache, repeat)
             ours = rk.onnx.optimize(export_layer(folder, route, dtype, cache, False))
+            assert [node.op_type for node in ours.graph.node if node.domain] == ["rope"]
             # Many layers hide the cost of a run; few keep a CPU's operands cached, as in a model.
             layers = 4 if setting.device == "cpu" and tokens > 1 else 28
             inputs = repeated_inputs(layer_inputs(dtype, 1, tokens, cached), layers, SHARED)

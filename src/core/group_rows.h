@@ -9,7 +9,7 @@ namespace rk {
 // Back ends pay once for each token and then run through its heads, so in a pass that only
 // normalises narrow rows, neighbouring rows become the heads of one token. No result changes.
 inline void group_rows(Pass& pass) {
-  constexpr int kWideRow = 256;
+  constexpr int kWideRow = 512;
   constexpr int64_t kRowsPerToken = 32;
   Stream& stream = pass.streams[0];
   if (stream.heads != 1 || stream.width >= kWideRow || stream.norm.across_heads) return;

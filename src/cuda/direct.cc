@@ -41,10 +41,11 @@ bool suits(const Plan& plan) {
            (weight.batch | weight.token) == 0 &&
            (stream.out.dtype == pass.dtype() || stream.to_cache);
   };
-  return plan.vector_table && rotation.scale == 1 && !rotation.full_width &&
-         rotation.rounding != Rounding::kFp32TiesAway && rotation.cos.batch == rotation.sin.batch &&
-         rotation.cos.token == rotation.sin.token && !extras.residual && !extras.widened &&
-         !extras.inverse_rms && std::ranges::all_of(streams_of(pass), suits_stream);
+  return plan.vector_table && pass.positions.axes == 1 && rotation.scale == 1 &&
+         !rotation.full_width && rotation.rounding != Rounding::kFp32TiesAway &&
+         rotation.cos.batch == rotation.sin.batch && rotation.cos.token == rotation.sin.token &&
+         !extras.residual && !extras.inverse_rms &&
+         std::ranges::all_of(streams_of(pass), suits_stream);
 }
 
 // The kernel is compiled for tables and weights of T or of float32, if they agree among streams.
@@ -65,14 +66,14 @@ bool choose_dtypes(const Pass& pass, Variant& variant) {
 
 int choose_run(const Plan& plan, const Variant& variant, const DeviceInfo& info) {
   const auto streams = streams_of(plan.pass);
-  // Two sums for each thread take twice the shared memory, and only narrow rows.
-  const auto is_wide = [](const Stream& stream) {
-    return stream.norm.across_heads || stream.width > kNarrowWidth;
+  // Two heads share their weights, and their sums are staged only if the rows are narrow.
+  const auto stands_alone = [](const Stream& stream) {
+    return stream.norm.across_heads || stream.width > kNarrowWidth || stream.norm.weight.head != 0;
   };
   const auto is_unusual = [](const Layout& layout) {
     return (layout.settings.options & kNotForOneHead) != 0;
   };
-  if (variant.staged && std::ranges::any_of(streams, is_wide)) return 1;
+  if (variant.staged && std::ranges::any_of(streams, stands_alone)) return 1;
   if (!variant.staged && std::ranges::any_of(plan.layouts, is_unusual)) return 2;
   const int threads =
       variant.weight == DType::kOther ? tuning::kRotationThreads : tuning::kNormThreads;
@@ -135,7 +136,7 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   Variant variant = {Kernel::kDirect};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
-  variant.staged = !folds_directly(pass);
+  variant.staged = !folds_directly(pass) || pass.extras.widened;
   // Wide rows that are only normalised have a faster way to their sums.
   if (variant.staged &&
       widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads))
@@ -159,6 +160,9 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
     direct.streams[i] = digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
     if (variant.staged) direct.layouts[i] = plan.layouts[i];
   }
+  direct.widened = static_cast<char*>(pass.extras.widened.data);
+  direct.widened_steps =
+      narrow(pass.extras.widened, pass.batch, pass.tokens, pass.streams[0].heads, shift);
   if (!narrow.fits()) return false;
   launch(find_kernel(pass.dtype(), variant), geometry, &direct, device, context);
   return true;

@@ -60,7 +60,10 @@ struct DirectPlan {
   const char* sin = nullptr;
   DirectStream streams[kMaxStreams];
 
-  Layout layouts[kMaxStreams];  // read only for staged sums
+  // Read only by the kernels that stage their sums.
+  Layout layouts[kMaxStreams];
+  char* widened = nullptr;
+  Steps widened_steps;
 
   // Read only for a token that `lookup` does not vouch for.
   FaultRecord* faults = nullptr;

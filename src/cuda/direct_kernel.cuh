@@ -107,6 +107,10 @@ class DirectThread {
 
     if (has_norm) normalise(x, weights, sums);  // while the table arrives
     if (!active_ || !place.writes(settings_)) return;
+    if (kStaged && settings_.has(Option::kWidened)) {
+      widen(x[0], head_);
+      if (both_) widen(x[kRun - 1], head_ + stream_.groups.value);
+    }
     if (rotated_) {
       const Rotor<T, Tables::kPlain> rotor(settings_, place.action,
                                            {angles[0].values(kDType<Table>)},
@@ -176,6 +180,16 @@ class DirectThread {
       const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
                                 weights[1].values(kDType<Weight>)};
       x[i] = pack_both<T>(y * with_offset(settings_, w));
+    }
+  }
+
+  RK_DEVICE void widen(const Two<Chunk>& x, int head) const {
+    constexpr int kBytes = kChunk<T> * sizeof(float);
+    const int32_t row = step_to(plan_.widened_steps, b(), s(), head);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      store_at<4, true>(stepped(plan_.widened, row + chunks_[i], kBytes), 1, kChunk<T>,
+                        pack<float>(unpack<T>(x[i])));
     }
   }
 

@@ -1,6 +1,7 @@
 #include "cuda/hidden.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "cuda/deal.h"
@@ -10,18 +11,27 @@
 namespace rk::cuda {
 namespace {
 
+// Whether all heads of all tokens are one stride apart.
+bool heads_are_rows(const Pass& pass) {
+  const Stream& stream = pass.streams[0];
+  const auto is_even = [&](const View* view) { return view->token == view->head * stream.heads; };
+  return stream.heads == 1 || pass.tokens == 1 ||
+         std::ranges::all_of(
+             std::array{&stream.in, &stream.out, &pass.extras.residual, &pass.extras.sum}, is_even);
+}
+
 bool suits(const Plan& plan) {
   const Pass& pass = plan.pass;
   const Stream& stream = pass.streams[0];
   const View& weight = stream.norm.weight;
   const Settings& settings = plan.layouts[0].settings;
   const bool narrow = stream.width <= kNarrowWidth;
-  return only_normalises(pass) && pass.batch == 1 && stream.heads == 1 && weight &&
-         weight.dtype == pass.dtype() && weight.token == 0 &&
+  return only_normalises(pass) && pass.batch == 1 && !stream.norm.across_heads &&
+         heads_are_rows(pass) && weight && weight.dtype == pass.dtype() && weight.token == 0 &&
          is_aligned(weight, chunk_size(pass)) && stream.out.dtype == pass.dtype() &&
          settings.has(Option::kRoundSum) && !pass.extras.bias && !pass.extras.widened &&
          !pass.extras.inverse_rms &&
-         (narrow ? stream.width % kPartials == 0 && stream.width > kSegment
+         (narrow ? stream.width % kPartials == 0 && stream.width >= kNarrowWidth / 2
                  : segment_threads(pass, plan.layouts[0]) <= int64_t{4} * kMostThreads);
 }
 
@@ -32,21 +42,22 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   const Stream& stream = pass.streams[0];
   const auto rows = [&](const View& view) {
-    return HiddenPlan::Rows{static_cast<char*>(view.data), view.token * size_of(pass.dtype())};
+    return HiddenPlan::Rows{static_cast<char*>(view.data),
+                            (stream.heads > 1 ? view.head : view.token) * size_of(pass.dtype())};
   };
+  const uint32_t count = countable(int64_t{plan.total} * stream.heads);
   Layout layout = plan.layouts[0];
   Variant variant = {Kernel::kHidden};
   Geometry geometry;
   if (stream.width <= kNarrowWidth) {
     variant.run = 0;
-    geometry = {dim3(ceil_div(plan.total, tuning::kHiddenWarps)),
+    geometry = {dim3(ceil_div(count, tuning::kHiddenWarps)),
                 static_cast<unsigned>(tuning::kHiddenWarps * kWarp)};
   } else {
     const int64_t threads = segment_threads(pass, layout);
     const auto items = static_cast<unsigned>(ceil_div(threads, tuning::kHiddenThreads));
     variant.run = std::min(4, static_cast<int>(std::bit_ceil(items)));
-    geometry = {dim3(plan.total),
-                static_cast<unsigned>(whole_warps(ceil_div(threads, variant.run))),
+    geometry = {dim3(count), static_cast<unsigned>(whole_warps(ceil_div(threads, variant.run))),
                 use_segment_sums(layout, 1)};
   }
   const HiddenPlan hidden = {
@@ -54,10 +65,11 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
       .out = rows(stream.out),
       .residual = rows(pass.extras.residual),
       .sum = rows(pass.extras.sum),
-      .weight = static_cast<const char*>(stream.norm.weight.data),
+      .weight = rows(stream.norm.weight),
+      .heads = Divisor::of(stream.heads),
       .settings = layout.settings,
-      .rows = plan.total,
-      .ahead = plan.ahead,
+      .rows = count,
+      .ahead = std::min(plan.ahead, plan.total) * stream.heads,
       .width = stream.width,
       .segments = segments_of(layout),
   };

@@ -18,7 +18,8 @@ struct HiddenPlan {
   Rows out;
   Rows residual;
   Rows sum;
-  const char* weight = nullptr;
+  Rows weight;  // one for each head
+  Divisor heads;
   Settings settings;
   uint32_t rows = 0;
   uint32_t ahead = 0;

@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kMostThreads)
   settings.set(Option::kRoundSum, true);
   const bool adds = settings.has(Option::kResidual);
   const char* in = pinned(at(plan.in, row));
-  const char* weight = pinned(plan.weight + cut.offset());
+  const char* weight = pinned(at(plan.weight, plan.heads.divide(row).remainder));
 
   wait_with(settings, in, weight);
   Array<Two<Chunk>, kItems> x;

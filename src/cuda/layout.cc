@@ -135,8 +135,8 @@ void lay_out_channels(Plan& plan) {
   plan.total = countable(pass.batch * pass.tokens);
   plan.slab = plan.total;
   plan.tokens = Divisor::of(pass.tokens);
-  plan.vector_table = pass.positions.axes == 1 && rotation.pairs % half == 0 &&
-                      is_aligned(rotation.cos, half) && is_aligned(rotation.sin, half);
+  plan.vector_table = rotation.pairs % half == 0 && is_aligned(rotation.cos, half) &&
+                      is_aligned(rotation.sin, half);
   for (int i = 0; i < pass.stream_count; ++i) lay_out(pass, pass.streams[i], plan.layouts[i]);
 }
 

@@ -31,6 +31,8 @@ class TableRead {
       if (format_.halves) {
         read_halves(cos_read_[side], cos_, (place.rows[0] * rotation.cos.token) + shift, item);
         read_halves(sin_read_[side], sin_, (place.rows[0] * rotation.sin.token) + shift, item);
+        if (kTables == Tables::kAny && plan.pass.positions.axes > 1)
+          merge_axes(plan.pass, place, item);
       } else {
         gather(cos_read_[side], cos_, rotation.cos, shift, plan.pass.positions, place, item);
         gather(sin_read_[side], sin_, rotation.sin, shift, plan.pass.positions, place, item);
@@ -67,6 +69,24 @@ class TableRead {
     const char* low = first + (row * format_.size());
     const char* high = low + ((item.pairs[1].first - item.pairs[0].first) * format_.size());
     factors.read_halves({low, high}, {true, kAligned || item.pairs[1].count > 0}, format_.dtype);
+  }
+
+  // Reads the item's entries in the row of each further axis too, and keeps those that it maps.
+  RK_DEVICE void merge_axes(const Pass& pass, const Place& place, const Item& item) {
+    constexpr int kHalfBits = kChunk<T>;
+    const auto axes_of = [&](Span half) {
+      return pass.positions.axes_from(half.first % kMaxMappedPairs) % (1U << kHalfBits);
+    };
+    const uint32_t axes = axes_of(item.pairs[0]) | axes_of(item.pairs[1]) << kHalfBits;
+#pragma unroll
+    for (int axis = 1; axis < kMaxAxes; ++axis) {
+      if (axis >= pass.positions.axes) break;
+      Two<Factors<kChunk<T>>> other;
+      read_halves(other[0], cos_, place.rows[axis] * pass.rotation.cos.token, item);
+      read_halves(other[1], sin_, place.rows[axis] * pass.rotation.sin.token, item);
+      cos_read_[0].merge(other[0], axes, axis, format_.dtype);
+      sin_read_[0].merge(other[1], axes, axis, format_.dtype);
+    }
   }
 
   // Has no branches, so that the loads overlap.

@@ -21,7 +21,7 @@ inline constexpr int kAheadBytes = 4 << 20;
 
 // The block for hidden states: narrow rows, a warp each, or the threads of a wide row beyond which
 // they take more items.
-inline constexpr int kHiddenWarps = 2;
+inline constexpr int kHiddenWarps = 4;
 inline constexpr int kHiddenThreads = 512;
 
 // On any GPU, a gradient is planned as one wave of blocks on this many SMs, with this many threads

@@ -1,5 +1,8 @@
 #include "python/call.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -29,6 +32,17 @@ PyObject* exception_type(rk_status status) {
     default:
       return PyExc_RuntimeError;
   }
+}
+
+// From this size on malloc maps fresh pages for every result, and faulting them in one by one takes
+// several times as long as the work. NumPy asks for huge pages itself; torch does not.
+constexpr int64_t kHugePageBytes = int64_t{32} << 20;
+
+void ask_for_huge_pages(const Array& dense) {
+  const int64_t bytes = dense.count() * (dense.tensor.dtype.bits / 8);
+  if (bytes < kHugePageBytes || dense.tensor.device.device_type != kDLCPU) return;
+  const size_t before = reinterpret_cast<uintptr_t>(dense.tensor.data) % getpagesize();
+  madvise(static_cast<char*>(dense.tensor.data) - before, bytes + before, MADV_HUGEPAGE);
 }
 
 [[noreturn]] void raise_not_an_array(const char* name, nb::handle object) {
@@ -94,6 +108,7 @@ const DLTensor* Call::lend(const char* name, nb::handle object, bool written) {
 Output Call::adopt(nb::object object, const Framework& framework) {
   Array& array = next(object, &framework, false);
   framework.describe("the result", array);
+  ask_for_huge_pages(array);
   largest_output_ = std::max(largest_output_, array.count());
   return {std::move(object), &array.tensor};
 }

@@ -41,10 +41,9 @@ bool suits(const Plan& plan) {
            (weight.batch | weight.token) == 0 &&
            (stream.out.dtype == pass.dtype() || stream.to_cache);
   };
-  return plan.vector_table && pass.positions.axes == 1 && rotation.scale == 1 &&
-         !rotation.full_width && rotation.rounding != Rounding::kFp32TiesAway &&
-         rotation.cos.batch == rotation.sin.batch && rotation.cos.token == rotation.sin.token &&
-         !extras.residual && !extras.inverse_rms &&
+  return plan.vector_table && !rotation.full_width &&
+         rotation.rounding != Rounding::kFp32TiesAway && rotation.cos.batch == rotation.sin.batch &&
+         rotation.cos.token == rotation.sin.token && !extras.residual && !extras.inverse_rms &&
          std::ranges::all_of(streams_of(pass), suits_stream);
 }
 
@@ -73,8 +72,8 @@ int choose_run(const Plan& plan, const Variant& variant, const DeviceInfo& info)
   const auto is_unusual = [](const Layout& layout) {
     return (layout.settings.options & kNotForOneHead) != 0;
   };
-  if (variant.staged && std::ranges::any_of(streams, stands_alone)) return 1;
-  if (!variant.staged && std::ranges::any_of(plan.layouts, is_unusual)) return 2;
+  if (variant.full && std::ranges::any_of(streams, stands_alone)) return 1;
+  if (!variant.full && std::ranges::any_of(plan.layouts, is_unusual)) return 2;
   const int threads =
       variant.weight == DType::kOther ? tuning::kRotationThreads : tuning::kNormThreads;
   return total_items(plan) >= int64_t{2} * threads * info.multiprocessors ? 2 : 1;
@@ -136,13 +135,14 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   Variant variant = {Kernel::kDirect};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
-  variant.staged = !folds_directly(pass) || pass.extras.widened;
+  variant.full = !folds_directly(pass) || pass.extras.widened || pass.positions.axes > 1 ||
+                 pass.rotation.scale != 1;
   // Wide rows that are only normalised have a faster way to their sums.
-  if (variant.staged &&
+  if (variant.full &&
       widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads))
     return false;
   variant.run = choose_run(plan, variant, device_info(device));
-  const Geometry geometry = deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
+  const Geometry geometry = deal_heads(plan, variant.run, variant.full ? variant.run : 0);
 
   DirectPlan direct = {.second_block = plan.layouts[1].first_block,
                        .third_block = plan.layouts[2].first_block,
@@ -158,7 +158,7 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   digest_tokens(plan, narrow, shift, direct);
   for (int i = 0; i < pass.stream_count; ++i) {
     direct.streams[i] = digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
-    if (variant.staged) direct.layouts[i] = plan.layouts[i];
+    if (variant.full) direct.layouts[i] = plan.layouts[i];
   }
   direct.widened = static_cast<char*>(pass.extras.widened.data);
   direct.widened_steps =

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "cuda/deal.h"
 #include "cuda/kernels.h"
@@ -55,8 +54,9 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
                 static_cast<unsigned>(tuning::kHiddenWarps * kWarp)};
   } else {
     const int64_t threads = segment_threads(pass, layout);
-    const auto items = static_cast<unsigned>(ceil_div(threads, tuning::kHiddenThreads));
-    variant.run = std::min(4, static_cast<int>(std::bit_ceil(items)));
+    const int64_t most =
+        count >= tuning::kManyRows ? tuning::kHiddenThreads / 2 : tuning::kHiddenThreads;
+    variant.run = threads <= most ? 1 : threads <= kMostThreads ? 2 : 4;
     geometry = {dim3(count), static_cast<unsigned>(whole_warps(ceil_div(threads, variant.run))),
                 use_segment_sums(layout, 1)};
   }

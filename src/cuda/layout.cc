@@ -29,6 +29,8 @@ Settings settings_of(const Pass& pass, const Stream& stream) {
   settings.set(Option::kReadInterleaved, stream.rotate && rotation.read_interleaved);
   settings.set(Option::kWriteInterleaved, stream.rotate && rotation.write_interleaved);
   settings.set(Option::kInverse, rotation.inverse);
+  settings.set(Option::kScaled, rotation.scale != 1);
+  settings.set(Option::kAxes, pass.positions.axes > 1);
   settings.set(Option::kStepwise, rotation.rounding == Rounding::kStepwise);
   settings.set(Option::kTiesAway, rotation.rounding == Rounding::kFp32TiesAway);
   settings.set(Option::kToCache, stream.to_cache);

@@ -57,6 +57,8 @@ enum class Option : uint8_t {
   kReadInterleaved,
   kWriteInterleaved,
   kInverse,
+  kScaled,
+  kAxes,
   kStepwise,
   kTiesAway,
   kToCache,

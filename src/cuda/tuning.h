@@ -20,9 +20,10 @@ inline constexpr int kLargeBytes = 12 << 20;
 inline constexpr int kAheadBytes = 4 << 20;
 
 // The block for hidden states: narrow rows, a warp each, or the threads of a wide row beyond which
-// they take more items.
+// they take two items. From kManyRows on, they do so at half as many.
 inline constexpr int kHiddenWarps = 4;
-inline constexpr int kHiddenThreads = 512;
+inline constexpr int kHiddenThreads = 256;
+inline constexpr int kManyRows = 1024;
 
 // On any GPU, a gradient is planned as one wave of blocks on this many SMs, with this many threads
 // each.

@@ -39,6 +39,26 @@ RK_DEVICE void set_element(Words<kWords>& zeroed, int index, Bits<kBytes> bits) 
 
 RK_DEVICE unsigned low_bits(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
+// A whole, dense chunk at any address, without a branch. In 16 bits three words always lie inside
+// it, and the rest is half a word at each end, or a fourth word.
+template <typename T>
+RK_DEVICE Chunk load_shifted(const char* bytes) {
+  const unsigned lead = sizeof(T) == 2 ? low_bits(bytes) % 4 : 0;
+  const auto* inner = reinterpret_cast<const uint32_t*>(bytes + lead);
+  const uint32_t a = inner[0];
+  const uint32_t b = inner[1];
+  const uint32_t c = inner[2];
+  if constexpr (sizeof(T) == 4) {
+    return {a, b, c, inner[3]};
+  } else {
+    const auto* halves = reinterpret_cast<const uint16_t*>(bytes);
+    const uint32_t ends = __byte_perm(halves[lead == 0 ? 6 : 0], halves[7], 0x5410);
+    const uint32_t pick = lead == 0 ? 0x7654 : 0x5432;
+    return {__byte_perm(ends, a, lead == 0 ? 0x7654 : 0x5410), __byte_perm(a, b, pick),
+            __byte_perm(b, c, pick), __byte_perm(c, ends, lead == 0 ? 0x7654 : 0x7632)};
+  }
+}
+
 // Elements past `count` are zero.
 template <typename T, bool kAligned>
 RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
@@ -51,17 +71,8 @@ RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
   } else if (stride == 1 && low_bits(bytes) % 8 == 0 && (whole || count == kChunk<T> / 2)) {
     load_piece<0, 8>(chunk, bytes);
     if (whole) load_piece<2, 8>(chunk, bytes + 8);
-  } else if (sizeof(T) == 2 && stride == 1 && whole) {
-    // Three words always lie inside; the rest is half a word at each end, or a fourth word.
-    const unsigned lead = low_bits(bytes) % 4;
-    const auto* inner = reinterpret_cast<const uint32_t*>(bytes + lead);
-    const uint32_t a = inner[0];
-    const uint32_t b = inner[1];
-    const uint32_t c = inner[2];
-    const uint32_t ends = first[lead == 0 ? 6 : 0] | uint32_t{first[7]} << 16;
-    chunk = lead == 0 ? Chunk{a, b, c, ends}
-                      : Chunk{__byte_perm(ends, a, 0x5410), __byte_perm(a, b, 0x5432),
-                              __byte_perm(b, c, 0x5432), __byte_perm(c, ends, 0x7632)};
+  } else if (stride == 1 && whole) {
+    chunk = load_shifted<T>(bytes);
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk<T>; ++i) {

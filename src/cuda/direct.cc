@@ -37,13 +37,15 @@ bool suits(const Plan& plan) {
   const Extras& extras = pass.extras;
   const auto suits_stream = [&](const Stream& stream) {
     const View& weight = stream.norm.weight;
-    return !regroups(pass, stream) && stream.norm.stage != NormStage::kAfterRotation &&
-           (weight.batch | weight.token) == 0 &&
+    return is_cut_at(pass, stream, chunk_size(pass)) && stream.in.channel == 1 &&
+           stream.out.channel == 1 && !regroups(pass, stream) &&
+           stream.norm.stage != NormStage::kAfterRotation && (weight.batch | weight.token) == 0 &&
            (stream.out.dtype == pass.dtype() || stream.to_cache);
   };
   return plan.vector_table && !rotation.full_width &&
          rotation.rounding != Rounding::kFp32TiesAway && rotation.cos.batch == rotation.sin.batch &&
-         rotation.cos.token == rotation.sin.token && !extras.residual && !extras.inverse_rms &&
+         rotation.cos.token == rotation.sin.token && is_aligned(extras.widened, chunk_size(pass)) &&
+         !extras.residual && !extras.inverse_rms &&
          std::ranges::all_of(streams_of(pass), suits_stream);
 }
 
@@ -73,7 +75,8 @@ int choose_run(const Plan& plan, const Variant& variant, const DeviceInfo& info)
     return (layout.settings.options & kNotForOneHead) != 0;
   };
   if (variant.full && std::ranges::any_of(streams, stands_alone)) return 1;
-  if (!variant.full && std::ranges::any_of(plan.layouts, is_unusual)) return 2;
+  if (!variant.aligned || (!variant.full && std::ranges::any_of(plan.layouts, is_unusual)))
+    return 2;
   const int threads =
       variant.weight == DType::kOther ? tuning::kRotationThreads : tuning::kNormThreads;
   return total_items(plan) >= int64_t{2} * threads * info.multiprocessors ? 2 : 1;
@@ -100,7 +103,7 @@ void digest_tokens(const Plan& plan, Narrower& narrow, int shift, DirectPlan& di
 }
 
 DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout& layout,
-                           Narrower& narrow, int shift) {
+                           Narrower& narrow, int shift, bool aligned) {
   const Slots& slots = pass.slots;
   const bool paged = stream.to_cache && !slots.dense;
   const int64_t out_batch = paged ? slots.capacity / slots.block_size : pass.batch;
@@ -117,8 +120,8 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
       .plain_items = layout.plain_items,
       .leading_chunks = layout.leading_chunks,
       .chunks = stream.width >> shift,
-      .in_steps = narrow(stream.in, pass.batch, pass.tokens, stream.heads, shift),
-      .out_steps = narrow(stream.out, out_batch, out_tokens, stream.heads, shift),
+      .in_steps = narrow(stream.in, pass.batch, pass.tokens, stream.heads, aligned ? shift : 0),
+      .out_steps = narrow(stream.out, out_batch, out_tokens, stream.heads, aligned ? shift : 0),
       .settings = layout.settings,
       .weight_step = narrow(stream.norm.weight, 1, 1, stream.heads, shift).head,
       .scale_step = narrow(stream.scale, 1, 1, stream.heads, 0).head,
@@ -131,17 +134,18 @@ DirectStream digest_stream(const Pass& pass, const Stream& stream, const Layout&
 
 }  // namespace
 
-bool try_direct(Plan& plan, int device, const rk_context& context) {
+bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
-  Variant variant = {Kernel::kDirect};
+  Variant variant = {Kernel::kDirect, aligned};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
-  variant.full = !folds_directly(pass) || pass.extras.widened || pass.positions.axes > 1 ||
-                 pass.rotation.scale != 1;
+  variant.full = !aligned || !folds_directly(pass) || pass.extras.widened ||
+                 pass.positions.axes > 1 || pass.rotation.scale != 1;
   // Wide rows that are only normalised have a faster way to their sums.
   if (variant.full &&
       widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads))
     return false;
   variant.run = choose_run(plan, variant, device_info(device));
+  if (!aligned && variant.run == 1) return false;
   const Geometry geometry = deal_heads(plan, variant.run, variant.full ? variant.run : 0);
 
   DirectPlan direct = {.second_block = plan.layouts[1].first_block,
@@ -157,7 +161,8 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   Narrower narrow;
   digest_tokens(plan, narrow, shift, direct);
   for (int i = 0; i < pass.stream_count; ++i) {
-    direct.streams[i] = digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift);
+    direct.streams[i] =
+        digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift, aligned);
     if (variant.full) direct.layouts[i] = plan.layouts[i];
   }
   direct.widened = static_cast<char*>(pass.extras.widened.data);

@@ -1,6 +1,6 @@
 // The common case, digested so far that a thread needs few instructions: at a few tokens a launch
 // lasts as long as one thread does, and at many the GPU has few instructions to spare for each
-// byte. Offsets and strides count chunks, in 32 bits.
+// byte. Offsets and strides have 32 bits and count chunks, or in unaligned streams elements.
 #pragma once
 
 #include <cstdint>
@@ -70,7 +70,7 @@ struct DirectPlan {
   Pass pass;
 };
 
-// Launches the direct kernel if it suits the plan, which is aligned and has its slabs.
-bool try_direct(Plan& plan, int device, const rk_context& context);
+// Launches the direct kernel if it suits the plan, which has its slabs.
+bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context);
 
 }  // namespace rk::cuda

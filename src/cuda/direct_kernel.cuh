@@ -15,7 +15,7 @@ RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t h
 }
 
 template <typename Byte>
-RK_DEVICE Byte* stepped(Byte* base, int32_t steps, int size = kChunkBytes) {
+RK_DEVICE Byte* stepped(Byte* base, int32_t steps, int size) {
   return base + (int64_t{steps} * size);
 }
 
@@ -41,7 +41,7 @@ RK_DEVICE Settings known(Settings settings) {
 // One item of kRun heads. Weight is void if no stream has a norm. A kFull kernel stages its sums,
 // so that they may have any layout, and takes several position axes, a table scale and the fp32
 // output.
-template <typename T, typename Table, typename Weight, int kRun, bool kFull>
+template <typename T, typename Table, typename Weight, int kRun, bool kFull, bool kAligned = true>
 class DirectThread {
  public:
   // An idle thread takes token 0, and writes nothing.
@@ -61,15 +61,16 @@ class DirectThread {
         gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
         token_read_(plan.lookup, plan.positions + step_to(plan.position_steps, b(), s()),
                     plan.slots + step_to(plan.slot_steps, b(), s()), b(), s()),
-        in_(pinned(stepped(stream.in, step_to(stream.in_steps, b(), s(), head) + chunks_[0]))),
+        in_(pinned(stepped(stream.in,
+                           step_to(stream.in_steps, b(), s(), head) + (chunks_[0] * kSteps),
+                           kStepBytes))),
         in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
         weight_(
             pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
         table_(pinned(step_to(plan.table_steps, b(), 0, index))),
         out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token), 0},
-        out_(
-            pinned(stepped(stream.out, (head * stream.out_steps.head) + chunks_[0], out_bytes()))) {
-  }
+        out_(pinned(stepped(stream.out, (head * stream.out_steps.head) + (chunks_[0] * kSteps),
+                            out_bytes()))) {}
 
   RK_DEVICE Spans spans(int first_column) const {
     const auto span = [&](int chunk) {
@@ -91,8 +92,8 @@ class DirectThread {
     Heads x;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      load_piece<0, kChunkBytes>(x[i][0], stepped(in_, i * in_step_));
-      load_piece<0, kChunkBytes>(x[i][1], stepped(in_, i * in_step_) + gap_);
+      const char* at = stepped(in_, i * in_step_, kStepBytes);
+      x[i] = {load(at), load(at + gap_)};
     }
     const bool has_norm = kNorms && settings_.has(Option::kNorm);
     Two<Factors<kChunk<T>>> weights;
@@ -130,18 +131,34 @@ class DirectThread {
   static constexpr bool kNorms = !std::is_void_v<Weight>;
   static constexpr int kWeightBytes = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
 
+  // Of a stream's input and output.
+  static constexpr int kSteps = kAligned ? 1 : kChunk<T>;
+  static constexpr int kStepBytes = kChunkBytes / kSteps;
+
+  RK_DEVICE static Chunk load(const char* at) {
+    return kAligned ? load_at<T, true>(at, 1, kChunk<T>) : load_shifted<T>(at);
+  }
+
+  template <int kWords>
+  RK_DEVICE void store(int32_t steps, const Two<Words<kWords>>& words) const {
+    constexpr int kBytes = kWords * 4 / kChunk<T>;
+    char* at = stepped(out_, steps, kChunk<T> * kBytes / kSteps);
+    store_at<kBytes, kAligned>(at, 1, kChunk<T>, words[0]);
+    store_at<kBytes, kAligned>(at + (gap_ / int{sizeof(T) / kBytes}), 1, kChunk<T>, words[1]);
+  }
+
   RK_DEVICE uint32_t b() const { return where_.quotient; }
   RK_DEVICE uint32_t s() const { return where_.remainder; }
   RK_DEVICE int out_bytes() const {
-    return settings_.has(Option::kQuantise) ? kChunk<T> : kChunkBytes;
+    return settings_.has(Option::kQuantise) ? kStepBytes / sizeof(T) : kStepBytes;
   }
 
   RK_DEVICE void look_ahead() const {
     const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      prefetch_at(stepped(in_, ahead + (i * in_step_)));
-      prefetch_at(stepped(in_, ahead + (i * in_step_)) + gap_);
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kStepBytes));
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kStepBytes) + gap_);
     }
     if (leads_)
       token_read_.prefetch(plan_.lookup, step_to(plan_.position_steps, 0, plan_.ahead),
@@ -209,14 +226,9 @@ class DirectThread {
   RK_DEVICE void write(const Two<Chunk>& x, int further_heads) const {
     const int32_t steps = further_heads * stream_.out_steps.head;
     if (settings_.has(Option::kQuantise)) {
-      const auto bytes =
-          quantised<T>(x, stream_.scale[(head_ + further_heads) * stream_.scale_step]);
-      store_piece<0, kChunk<T>>(bytes[0], stepped(out_, steps, kChunk<T>));
-      store_piece<0, kChunk<T>>(bytes[1],
-                                stepped(out_, steps, kChunk<T>) + (gap_ / int{sizeof(T)}));
+      store(steps, quantised<T>(x, stream_.scale[(head_ + further_heads) * stream_.scale_step]));
     } else {
-      store_piece<0, kChunkBytes>(x[0], stepped(out_, steps));
-      store_piece<0, kChunkBytes>(x[1], stepped(out_, steps) + gap_);
+      store(steps, x);
     }
   }
 
@@ -250,10 +262,10 @@ constexpr int direct_bound() {
   return lean ? 768 : 640;
 }
 
-template <typename T, typename Table, typename Weight, int kRun, bool kFull>
+template <typename T, typename Table, typename Weight, int kRun, bool kFull, bool kAligned = true>
 __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kFull>())
     direct_kernel(const __grid_constant__ DirectPlan plan) {
-  using Thread = DirectThread<T, Table, Weight, kRun, kFull>;
+  using Thread = DirectThread<T, Table, Weight, kRun, kFull, kAligned>;
   const int which = int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block};
   const DirectStream& stream = plan.streams[which];
   const auto [task, index] =

@@ -88,7 +88,8 @@ void run(const Pass& pass, int device, const rk_context& context) {
   cut_slabs(plan);
   look_ahead(plan);
   const bool aligned = all_aligned(plan.pass);
-  if (aligned && (try_hidden(plan, device, context) || try_direct(plan, device, context))) return;
+  if (aligned && try_hidden(plan, device, context)) return;
+  if (try_direct(plan, aligned, device, context)) return;
 
   const Kernel kernel = choose_kernel(plan);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};

@@ -44,7 +44,7 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
     return HiddenPlan::Rows{static_cast<char*>(view.data),
                             (stream.heads > 1 ? view.head : view.token) * size_of(pass.dtype())};
   };
-  const uint32_t count = countable(int64_t{plan.total} * stream.heads);
+  const int64_t count = countable(int64_t{plan.total} * stream.heads);
   Layout layout = plan.layouts[0];
   Variant variant = {Kernel::kHidden};
   Geometry geometry;
@@ -68,7 +68,7 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
       .weight = rows(stream.norm.weight),
       .heads = Divisor::of(stream.heads),
       .settings = layout.settings,
-      .rows = count,
+      .rows = static_cast<uint32_t>(count),
       .ahead = std::min(plan.ahead, plan.total) * stream.heads,
       .width = stream.width,
       .segments = segments_of(layout),

@@ -18,6 +18,7 @@ const void* erased(void (*kernel)(Parameter)) {
 
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
+  if (!variant.aligned) return erased(direct_kernel<T, Table, Weight, 2, true, false>);
   if (variant.run == 1) {
     return variant.full ? erased(direct_kernel<T, Table, Weight, 1, true>)
                         : erased(direct_kernel<T, Table, Weight, 1, false>);

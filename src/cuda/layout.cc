@@ -8,13 +8,6 @@
 namespace rk::cuda {
 namespace {
 
-// Whether the stream's rotated channels, their halves and its plain channels all start and end at
-// multiples of `elements`, a power of two.
-bool is_cut_at(const Pass& pass, const Stream& stream, int elements) {
-  const int cuts = stream.rotate ? stream.offset | pass.rotation.pairs : 0;
-  return ((cuts | stream.width) & (elements - 1)) == 0;
-}
-
 Settings settings_of(const Pass& pass, const Stream& stream) {
   const Norm& norm = stream.norm;
   const Rotation& rotation = pass.rotation;
@@ -99,6 +92,11 @@ Lookup lookup_for(const Pass& pass) {
 }
 
 }  // namespace
+
+bool is_cut_at(const Pass& pass, const Stream& stream, int elements) {
+  const int cuts = stream.rotate ? stream.offset | pass.rotation.pairs : 0;
+  return ((cuts | stream.width) & (elements - 1)) == 0;
+}
 
 bool is_aligned(const View& view, int elements) {
   if (!view) return true;

@@ -21,6 +21,10 @@ inline std::span<const Stream> streams_of(const Pass& pass) {
 
 inline int chunk_size(const Pass& pass) { return pass.dtype() == DType::kFloat32 ? 4 : 8; }
 
+// Whether the stream's rotated channels, their halves and its plain channels all start and end at
+// multiples of `elements`, a power of two.
+bool is_cut_at(const Pass& pass, const Stream& stream, int elements);
+
 // Whether any `elements` channels from a multiple of that many are one aligned piece.
 bool is_aligned(const View& view, int elements);
 

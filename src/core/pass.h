@@ -130,11 +130,9 @@ struct Positions {
   bool skip_negative = false;  // a token at a negative position is not written at all
   uint32_t axis_map[kMaxMappedPairs / 16] = {};  // two bits for each pair
 
-  // The axes of `pair` and of those after it in its word.
-  RK_HOST_DEVICE uint32_t axes_from(uint32_t pair) const {
-    return axis_map[pair / 16] >> (pair % 16 * 2);
+  RK_HOST_DEVICE int axis_of(uint32_t pair) const {
+    return static_cast<int>(axis_map[pair / 16] >> (pair % 16 * 2)) & 3;
   }
-  RK_HOST_DEVICE int axis_of(uint32_t pair) const { return static_cast<int>(axes_from(pair) % 4); }
   void set_axis(int pair, int axis) {
     axis_map[pair / 16] |= static_cast<uint32_t>(axis) << (pair % 16 * 2);
   }

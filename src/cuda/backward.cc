@@ -51,8 +51,7 @@ class Part {
     plan_.plan.faults = faults;
     const int chunk = chunk_size(pass);
     bool aligned = is_aligned(plan_.upstream_sum, chunk);
-    bool direct = !plan_.upstream_sum && plan_.plan.vector_table && pass.positions.axes == 1 &&
-                  folds_directly(pass);
+    bool direct = !plan_.upstream_sum && plan_.plan.vector_table && folds_directly(pass);
     for (int i = 0; i < pass.stream_count; ++i) {
       aligned &=
           is_aligned(pass, pass.streams[i]) && is_aligned(plan_.gradients[i].upstream, chunk);

@@ -42,7 +42,7 @@ bool suits(const Plan& plan) {
            stream.norm.stage != NormStage::kAfterRotation && (weight.batch | weight.token) == 0 &&
            (stream.out.dtype == pass.dtype() || stream.to_cache);
   };
-  return plan.vector_table && !rotation.full_width &&
+  return plan.vector_table && rotation.scale == 1 && !rotation.full_width &&
          rotation.rounding != Rounding::kFp32TiesAway && rotation.cos.batch == rotation.sin.batch &&
          rotation.cos.token == rotation.sin.token && is_aligned(extras.widened, chunk_size(pass)) &&
          !extras.residual && !extras.inverse_rms &&
@@ -74,8 +74,8 @@ int choose_run(const Plan& plan, const Variant& variant, const DeviceInfo& info)
   const auto is_unusual = [](const Layout& layout) {
     return (layout.settings.options & kNotForOneHead) != 0;
   };
-  if (variant.full && std::ranges::any_of(streams, stands_alone)) return 1;
-  if (!variant.aligned || (!variant.full && std::ranges::any_of(plan.layouts, is_unusual)))
+  if (variant.staged && std::ranges::any_of(streams, stands_alone)) return 1;
+  if (!variant.aligned || (!variant.staged && std::ranges::any_of(plan.layouts, is_unusual)))
     return 2;
   const int threads =
       variant.weight == DType::kOther ? tuning::kRotationThreads : tuning::kNormThreads;
@@ -138,15 +138,16 @@ bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context)
   const Pass& pass = plan.pass;
   Variant variant = {Kernel::kDirect, aligned};
   if (!suits(plan) || !choose_dtypes(pass, variant)) return false;
-  variant.full = !aligned || !folds_directly(pass) || pass.extras.widened ||
-                 pass.positions.axes > 1 || pass.rotation.scale != 1;
+  const bool norms = variant.weight != DType::kOther;
+  variant.staged = norms && (!aligned || !folds_directly(pass) || pass.extras.widened);
   // Wide rows that are only normalised have a faster way to their sums.
-  if (variant.full &&
-      widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads))
+  if (variant.staged &&
+      widest_row(plan) > (only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads)) {
     return false;
+  }
   variant.run = choose_run(plan, variant, device_info(device));
   if (!aligned && variant.run == 1) return false;
-  const Geometry geometry = deal_heads(plan, variant.run, variant.full ? variant.run : 0);
+  const Geometry geometry = deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
 
   DirectPlan direct = {.second_block = plan.layouts[1].first_block,
                        .third_block = plan.layouts[2].first_block,
@@ -163,7 +164,7 @@ bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context)
   for (int i = 0; i < pass.stream_count; ++i) {
     direct.streams[i] =
         digest_stream(pass, pass.streams[i], plan.layouts[i], narrow, shift, aligned);
-    if (variant.full) direct.layouts[i] = plan.layouts[i];
+    if (variant.staged) direct.layouts[i] = plan.layouts[i];
   }
   direct.widened = static_cast<char*>(pass.extras.widened.data);
   direct.widened_steps =

@@ -60,7 +60,7 @@ struct DirectPlan {
   const char* sin = nullptr;
   DirectStream streams[kMaxStreams];
 
-  // Read only by the full kernels.
+  // Read only by the kernels that stage their sums.
   Layout layouts[kMaxStreams];
   char* widened = nullptr;
   Steps widened_steps;

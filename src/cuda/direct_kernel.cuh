@@ -5,8 +5,8 @@
 #include "cuda/direct.h"
 #include "cuda/kernels.h"
 #include "cuda/output.cuh"
+#include "cuda/rotate.cuh"
 #include "cuda/sum.cuh"
-#include "cuda/table.cuh"
 
 namespace rk::cuda {
 
@@ -30,18 +30,17 @@ RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index) {
 }
 
 // Clears and sets the options that a kernel is compiled without and with.
-template <int kRun, bool kFull>
+template <int kRun, bool kStaged>
 RK_DEVICE Settings known(Settings settings) {
-  if (kRun == 1 && !kFull) settings.options &= ~kNotForOneHead;
+  if (kRun == 1 && !kStaged) settings.options &= ~kNotForOneHead;
   settings.set(Option::kRoundSum, true);
-  if (!kFull) settings.set(Option::kExactMean, true);
+  if (!kStaged) settings.set(Option::kExactMean, true);
   return settings;
 }
 
-// One item of kRun heads. Weight is void if no stream has a norm. A kFull kernel stages its sums,
-// so that they may have any layout, and takes several position axes, a table scale and the fp32
-// output.
-template <typename T, typename Table, typename Weight, int kRun, bool kFull, bool kAligned = true>
+// One item of kRun heads. Weight is void if no stream has a norm. A kStaged kernel takes norms of
+// any layout, and the fp32 output.
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged, bool kAligned = true>
 class DirectThread {
  public:
   // An idle thread takes token 0, and writes nothing.
@@ -49,7 +48,7 @@ class DirectThread {
                          int head, int index, bool active)
       : plan_(plan),
         stream_(stream),
-        settings_(known<kRun, kFull>(pinned(stream.settings))),
+        settings_(known<kRun, kStaged>(pinned(stream.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),
@@ -101,24 +100,23 @@ class DirectThread {
       weights[0].read_chunk(weight_, kDType<Weight>);
       weights[1].read_chunk(weight_ + (gap_ / kChunkBytes * kWeightBytes), kDType<Weight>);
     }
-    if ((kRun > 1 || kFull) && s() + plan_.ahead < plan_.tokens.value) look_ahead();
+    if ((kRun > 1 || kStaged) && s() + plan_.ahead < plan_.tokens.value) look_ahead();
     const Place place = token_read_.place(plan_, b(), s(), token_, leads_);
-    const Angles<T> angles = read_angles(place);
+    const Two<Factors<kChunk<T>>> angles = read_angles(place);
     const bool cached = settings_.has(Option::kToCache);
     out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
                    out_bytes());
 
     if (has_norm) normalise(x, weights, sums);  // while the table arrives
     if (!active_ || !place.writes(settings_)) return;
-    if (kFull && settings_.has(Option::kWidened)) {
+    if (kStaged && settings_.has(Option::kWidened)) {
       widen(x[0], head_);
       if (both_) widen(x[kRun - 1], head_ + stream_.groups.value);
     }
     if (rotated_) {
-      const float scale = kFull && settings_.has(Option::kScaled) ? plan_.pass.rotation.scale : 1;
       const Rotor<T, Tables::kPlain> rotor(settings_, place.action,
-                                           {table_values<T>(angles[0], kDType<Table>, scale)},
-                                           {table_values<T>(angles[1], kDType<Table>, scale)});
+                                           {angles[0].values(kDType<Table>)},
+                                           {angles[1].values(kDType<Table>)});
 #pragma unroll
       for (int i = 0; i < kRun; ++i) x[i] = rotor(settings_, x[i]);
     }
@@ -165,27 +163,17 @@ class DirectThread {
                            step_to(plan_.slot_steps, 0, plan_.ahead));
   }
 
-  RK_DEVICE Angles<T> read_angles(const Place& place) const {
-    constexpr int kHalf = kChunk<T> / 2;
-    constexpr int kBytes = kHalf * sizeof(Table);
-    if (!rotated_ || place.action != Action::kRotate) return {};
-    const auto read_row = [&](uint32_t row) {
-      const int32_t low = table_ + step_to(plan_.table_steps, 0, row);
-      const int32_t high = low + plan_.table_gap;
-      Angles<T> read;
+  RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const Place& place) const {
+    constexpr int kBytes = kChunk<T> / 2 * sizeof(Table);
+    Two<Factors<kChunk<T>>> angles;
+    if (!rotated_ || place.action != Action::kRotate) return angles;
+    const int32_t low = table_ + step_to(plan_.table_steps, 0, place.rows[0]);
+    const int32_t high = low + plan_.table_gap;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const char* table = i == 0 ? plan_.cos : plan_.sin;
-        read[i].read_halves({stepped(table, low, kBytes), stepped(table, high, kBytes)},
+    for (int i = 0; i < 2; ++i) {
+      const char* table = i == 0 ? plan_.cos : plan_.sin;
+      angles[i].read_halves({stepped(table, low, kBytes), stepped(table, high, kBytes)},
                             {true, true}, kDType<Table>);
-      }
-      return read;
-    };
-    Angles<T> angles = read_row(place.rows[0]);
-    // With several axes there is one table for all batch rows, so table_ counts halves of a row.
-    if (kFull && settings_.has(Option::kAxes)) {
-      merge_axes<T>(angles, plan_.pass.positions, place,
-                    {table_ * kHalf, (table_ + plan_.table_gap) * kHalf}, kDType<Table>, read_row);
     }
     return angles;
   }
@@ -196,7 +184,7 @@ class DirectThread {
       const Two<Values<T>> values = unpack_both<T>(x[i]);
       sums.template put<true>(i, values * values, active_);
     };
-    if constexpr (kFull) {
+    if constexpr (kStaged) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) put(i);
       sums.finish();
@@ -204,7 +192,7 @@ class DirectThread {
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (!kFull) put(i);
+      if (!kStaged) put(i);
       const Two<Values<T>> y =
           normalised<T>(settings_, unpack_both<T>(x[i]), x[i], Rms(sums.total(i), settings_));
       const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
@@ -254,18 +242,18 @@ class DirectThread {
 };
 
 // The bound on threads is there to bound registers: to 64, 80 or 96.
-template <typename Table, typename Weight, int kRun, bool kFull>
+template <typename Table, typename Weight, int kRun, bool kStaged>
 constexpr int direct_bound() {
-  if (std::is_void_v<Weight>) return kFull ? 768 : 1024;
-  const bool lean = !kFull && sizeof(Table) == 2;
+  if (std::is_void_v<Weight>) return 1024;
+  const bool lean = !kStaged && sizeof(Table) == 2;
   if (kRun == 1) return lean ? 1024 : 768;
   return lean ? 768 : 640;
 }
 
-template <typename T, typename Table, typename Weight, int kRun, bool kFull, bool kAligned = true>
-__global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kFull>())
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged, bool kAligned = true>
+__global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged>())
     direct_kernel(const __grid_constant__ DirectPlan plan) {
-  using Thread = DirectThread<T, Table, Weight, kRun, kFull, kAligned>;
+  using Thread = DirectThread<T, Table, Weight, kRun, kStaged, kAligned>;
   const int which = int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block};
   const DirectStream& stream = plan.streams[which];
   const auto [task, index] =
@@ -274,7 +262,7 @@ __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kFull>())
   const uint32_t token = (blockIdx.y * plan.slab) + step;
   const bool active = step < plan.slab && token < plan.total;
 
-  if constexpr (kFull && !std::is_void_v<Weight>) {
+  if constexpr (kStaged) {
     const Layout& layout = plan.layouts[which];
     const bool seated = active && threadIdx.x < stream.threads;
     Thread thread(plan, stream, seated ? token : 0, head, index, seated);

@@ -45,21 +45,6 @@ class Factors {
     }
   }
 
-  // Takes from `other` the elements whose two bits of `axes` equal `axis`.
-  RK_DEVICE void merge(const Factors& other, uint32_t axes, uint32_t axis, DType dtype) {
-    const auto mask = [&](int i, uint32_t bits) {
-      return (axes >> (2 * i) & 3) == axis ? bits : 0;
-    };
-    const auto take = [&](int w, uint32_t bits) {
-      words_[w] = (words_[w] & ~bits) | (other.words_[w] & bits);
-    };
-#pragma unroll
-    for (int w = 0; w < N && dtype == DType::kFloat32; ++w) take(w, mask(w, ~0U));
-#pragma unroll
-    for (int w = 0; w < kHalf && dtype != DType::kFloat32; ++w)
-      take(w, mask(2 * w, 0xFFFFU) | mask((2 * w) + 1, 0xFFFF0000U));
-  }
-
   RK_DEVICE Floats<N> values(DType dtype) const {
     if (dtype == DType::kFloat32) return unpack<float, N>(words_);
     if (dtype == DType::kBFloat16) return unpack<BFloat, N>(words_);

@@ -18,13 +18,14 @@ const void* erased(void (*kernel)(Parameter)) {
 
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
-  if (!variant.aligned) return erased(direct_kernel<T, Table, Weight, 2, true, false>);
+  constexpr bool kNorms = !std::is_void_v<Weight>;
+  if (!variant.aligned) return erased(direct_kernel<T, Table, Weight, 2, kNorms, false>);
   if (variant.run == 1) {
-    return variant.full ? erased(direct_kernel<T, Table, Weight, 1, true>)
-                        : erased(direct_kernel<T, Table, Weight, 1, false>);
+    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms>)
+                          : erased(direct_kernel<T, Table, Weight, 1, false>);
   }
-  return variant.full ? erased(direct_kernel<T, Table, Weight, 2, true>)
-                      : erased(direct_kernel<T, Table, Weight, 2, false>);
+  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms>)
+                        : erased(direct_kernel<T, Table, Weight, 2, false>);
 }
 
 template <typename T, typename Table>

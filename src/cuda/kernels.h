@@ -42,7 +42,7 @@ struct Variant {
   DType weight = DType::kOther;
   int run =
       1;  // heads for each thread, 1 or 2. For kHidden its items: 1, 2, 4, or 0 for a warp a row
-  bool full = false;
+  bool staged = false;  // norms take StagedSums, not DirectSums
 };
 
 const void* float32_kernel(Variant variant);

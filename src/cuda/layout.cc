@@ -22,8 +22,6 @@ Settings settings_of(const Pass& pass, const Stream& stream) {
   settings.set(Option::kReadInterleaved, stream.rotate && rotation.read_interleaved);
   settings.set(Option::kWriteInterleaved, stream.rotate && rotation.write_interleaved);
   settings.set(Option::kInverse, rotation.inverse);
-  settings.set(Option::kScaled, rotation.scale != 1);
-  settings.set(Option::kAxes, pass.positions.axes > 1);
   settings.set(Option::kStepwise, rotation.rounding == Rounding::kStepwise);
   settings.set(Option::kTiesAway, rotation.rounding == Rounding::kFp32TiesAway);
   settings.set(Option::kToCache, stream.to_cache);
@@ -135,8 +133,8 @@ void lay_out_channels(Plan& plan) {
   plan.total = countable(pass.batch * pass.tokens);
   plan.slab = plan.total;
   plan.tokens = Divisor::of(pass.tokens);
-  plan.vector_table = rotation.pairs % half == 0 && is_aligned(rotation.cos, half) &&
-                      is_aligned(rotation.sin, half);
+  plan.vector_table = pass.positions.axes == 1 && rotation.pairs % half == 0 &&
+                      is_aligned(rotation.cos, half) && is_aligned(rotation.sin, half);
   for (int i = 0; i < pass.stream_count; ++i) lay_out(pass, pass.streams[i], plan.layouts[i]);
 }
 

@@ -57,8 +57,6 @@ enum class Option : uint8_t {
   kReadInterleaved,
   kWriteInterleaved,
   kInverse,
-  kScaled,
-  kAxes,
   kStepwise,
   kTiesAway,
   kToCache,

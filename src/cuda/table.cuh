@@ -11,35 +11,6 @@ RK_DEVICE Format table_format(const Plan& plan) {
   return {plan.pass.rotation.cos.dtype, plan.vector_table};
 }
 
-// The cosines and the sines of an item, as loaded.
-template <typename T>
-using Angles = Two<Factors<kChunk<T>>>;
-
-// `angles` come from the first axis's row. Reads each further axis's, and keeps the entries that it
-// maps. `pairs` are the first of each half.
-template <typename T, typename ReadRow>
-RK_DEVICE void merge_axes(Angles<T>& angles, const Positions& positions, const Place& place,
-                          const Two<int>& pairs, DType dtype, const ReadRow& read_row) {
-  constexpr int kHalfBits = kChunk<T>;
-  const auto axes_of = [&](int pair) {
-    return positions.axes_from(pair % kMaxMappedPairs) % (1U << kHalfBits);
-  };
-  const uint32_t axes = axes_of(pairs[0]) | axes_of(pairs[1]) << kHalfBits;
-#pragma unroll
-  for (int axis = 1; axis < kMaxAxes; ++axis) {
-    if (axis >= positions.axes) break;
-    const Angles<T> other = read_row(place.rows[axis]);
-    angles[0].merge(other[0], axes, axis, dtype);
-    angles[1].merge(other[1], axes, axis, dtype);
-  }
-}
-
-template <typename T>
-RK_DEVICE Values<T> table_values(const Factors<kChunk<T>>& entries, DType dtype, float scale) {
-  const Values<T> values = entries.values(dtype);
-  return scale == 1 ? values : rounded<T>(values * scale);
-}
-
 // The table entries of one item: their addresses but for the row, and then the entries as loaded.
 template <typename T, bool kAligned, Tables kTables>
 class TableRead {
@@ -57,22 +28,12 @@ class TableRead {
 #pragma unroll
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
       const uint32_t shift = rotation.full_width ? side * rotation.pairs : 0;
-      Angles<T>& angles = angles_[side];
-      if (!format_.halves) {
-        gather(angles[0], cos_, rotation.cos, shift, plan.pass.positions, place, item);
-        gather(angles[1], sin_, rotation.sin, shift, plan.pass.positions, place, item);
-        continue;
-      }
-      const auto read_row = [&](uint32_t row) {
-        Angles<T> read;
-        read_halves(read[0], cos_, (row * rotation.cos.token) + shift, item);
-        read_halves(read[1], sin_, (row * rotation.sin.token) + shift, item);
-        return read;
-      };
-      angles = read_row(place.rows[0]);
-      if (kTables == Tables::kAny && plan.pass.positions.axes > 1) {
-        merge_axes<T>(angles, plan.pass.positions, place,
-                      {item.pairs[0].first, item.pairs[1].first}, format_.dtype, read_row);
+      if (format_.halves) {
+        read_halves(cos_read_[side], cos_, (place.rows[0] * rotation.cos.token) + shift, item);
+        read_halves(sin_read_[side], sin_, (place.rows[0] * rotation.sin.token) + shift, item);
+      } else {
+        gather(cos_read_[side], cos_, rotation.cos, shift, plan.pass.positions, place, item);
+        gather(sin_read_[side], sin_, rotation.sin, shift, plan.pass.positions, place, item);
       }
     }
   }
@@ -84,9 +45,12 @@ class TableRead {
     Array<Values<T>, kSidesOf<kTables>> sin;
 #pragma unroll
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
-      const float scale = kTables == Tables::kPlain ? 1 : rotation.scale;
-      cos[side] = table_values<T>(angles_[side][0], format_.dtype, scale);
-      sin[side] = table_values<T>(angles_[side][1], format_.dtype, scale);
+      cos[side] = cos_read_[side].values(format_.dtype);
+      sin[side] = sin_read_[side].values(format_.dtype);
+      if (kTables != Tables::kPlain && rotation.scale != 1) {
+        cos[side] = rounded<T>(cos[side] * rotation.scale);
+        sin[side] = rounded<T>(sin[side] * rotation.scale);
+      }
     }
     return {settings, place.action, cos, sin};
   }
@@ -126,7 +90,8 @@ class TableRead {
   Format format_;
   const char* cos_;
   const char* sin_;
-  Array<Angles<T>, kSidesOf<kTables>> angles_;
+  Array<Factors<kChunk<T>>, kSidesOf<kTables>> cos_read_;
+  Array<Factors<kChunk<T>>, kSidesOf<kTables>> sin_read_;
 };
 
 }  // namespace rk::cuda

@@ -18,7 +18,7 @@ inline constexpr float kLargestDividend = 0x1p60F;
 // The signs are placed so that a zero keeps its own.
 RK_HOST_DEVICE float divide_short(float x, float divisor, float reciprocal) {
   const float estimate = x * reciprocal;
-  return fmaf(-fmaf(estimate, divisor, -x), reciprocal, estimate);
+  return fmaf(fmaf(estimate, divisor, -x), -reciprocal, estimate);
 }
 
 }  // namespace rk::cuda

@@ -40,8 +40,8 @@ struct Variant {
   // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
-  int run =
-      1;  // heads for each thread, 1 or 2. For kHidden its items: 1, 2, 4, or 0 for a warp a row
+  // Heads for each thread: 1 or 2. For kHidden, items: 1, 2, 4, or 0 for a warp to each row.
+  int run = 1;
   bool staged = false;  // norms take StagedSums, not DirectSums
 };
 

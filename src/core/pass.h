@@ -159,6 +159,11 @@ struct Pass {
   DType dtype() const { return streams[0].in.dtype; }
 };
 
+// Whether the stream's pairing moves channels.
+inline bool regroups(const Pass& pass, const Stream& stream) {
+  return stream.rotate && pass.rotation.read_interleaved != pass.rotation.write_interleaved;
+}
+
 // The gradient of a pass whose streams all have a norm, and no cache or extras. With x the row,
 // g the upstream gradient after the reverse rotation (rounded to T), r = 1 / rms, and t = g * w
 // (or g * (1 + w), or g), each operation rounding to fp32:

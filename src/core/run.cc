@@ -27,14 +27,13 @@ const rk_context& context_or_default(const rk_context* context) {
 void require_runnable(const Pass& pass, DLDevice device,
                       [[maybe_unused]] const rk_context& context) {
   require_backend(device);
-  const bool regroups = pass.rotation.read_interleaved != pass.rotation.write_interleaved;
   bool empty = true;
   for (int i = 0; i < pass.stream_count; ++i) {
     const Stream& stream = pass.streams[i];
     empty = empty && is_empty(pass, stream);
     require(int64_t{stream.heads} * stream.width <= kMaxTokenElements,
             "heads x width must be at most 2^30, got ", stream.heads, " x ", stream.width);
-    require(!regroups || !stream.rotate || stream.width <= kMaxRegroupedWidth,
+    require(!regroups(pass, stream) || stream.width <= kMaxRegroupedWidth,
             "a pairing that moves channels takes heads up to ", kMaxRegroupedWidth, " wide, got ",
             stream.width);
   }

@@ -45,10 +45,6 @@ inline int64_t segment_threads(const Pass& pass, const Layout& layout) {
   return int64_t{layout.segments.value} * kPartials / chunk_size(pass);
 }
 
-inline bool regroups(const Pass& pass, const Stream& stream) {
-  return stream.rotate && pass.rotation.read_interleaved != pass.rotation.write_interleaved;
-}
-
 // Fills in everything but the threads, for the plan's pass.
 void lay_out_channels(Plan& plan);
 

@@ -5,26 +5,35 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, libraries, peers
 from benchmarks.workloads import Hidden, Layer, verify
 
-Contender: TypeAlias = Callable[[Any], harness.Call]
-"""Takes one set of buffers, and returns the call that is timed on it."""
+Contender: TypeAlias = Callable[[Any], harness.Call | None]
+"""Takes one set of buffers, and returns the call that is timed on it, or None if it has none."""
 
 Times: TypeAlias = dict[str, list[float]]
 
-OURS, COPY = "ropekit", "copy"
+OURS, COPY, EAGER, COMPILED = "ropekit", "copy", "PyTorch eager", "torch.compile"
 GPU_PACKAGES = {"FlashInfer": "flashinfer", "Liger": "liger_kernel"}
 
 
 def ropekit(buffers: Any) -> harness.Call:
     call: harness.Call = buffers.run
     return call
+
+
+CONTENDERS: dict[str, Contender] = {
+    OURS: ropekit,
+    EAGER: peers.eager,
+    COMPILED: peers.compiled,
+    "FlashInfer": libraries.flashinfer,
+    "Liger": libraries.liger,
+}
 
 
 def make_parser(description: str | None, tokens: Sequence[int]) -> argparse.ArgumentParser:
@@ -41,58 +50,58 @@ def matches(name: str, words: Sequence[str] | None) -> bool:
     return words is None or any(word.lower() in name.lower() for word in words)
 
 
-def _available(name: str, device: str) -> bool:
-    package = GPU_PACKAGES.get(name)
-    if package is None or (device == "cuda" and importlib.util.find_spec(package)):
-        return True
-    print(f"{name} is left out: it needs a GPU and the package {package}", file=sys.stderr)
-    return False
+def available(device: str) -> list[str]:
+    """The contenders that can run on `device` here."""
+    missing = {
+        name for name, package in GPU_PACKAGES.items() if not importlib.util.find_spec(package)
+    }
+    for name in sorted(missing) if device == "cuda" else ():
+        print(f"{name} is left out: {GPU_PACKAGES[name]} is not installed", file=sys.stderr)
+    return [
+        name for name in CONTENDERS if name not in (GPU_PACKAGES if device == "cpu" else missing)
+    ]
 
 
 def measure(
-    workload: Layer | Hidden, contender: Contender, tokens: int, device: str, exact: bool = True
-) -> float:
-    """Checks the contender's result, and then times it."""
+    workload: Layer | Hidden, names: Sequence[str], tokens: int, device: str, seconds: float = 0.2
+) -> dict[str, float]:
+    """Checks the contenders' results, and then times those that apply, all on the same buffers."""
     moved = workload.token_bytes * tokens
     sets = [workload.build(tokens, device) for _ in range(harness.set_count(moved))]
-    calls = [contender(buffers) for buffers in sets]
-    verify(sets[0], calls[0], exact)
-    return harness.device_time(calls, moved, device)
-
-
-def compare(
-    title: str,
-    workload: Layer | Hidden,
-    contenders: Mapping[str, Contender],
-    options: argparse.Namespace,
-) -> Times:
-    """Prints and returns the times of the contenders that `options` selects, and of a copy."""
-    torch.manual_seed(0)
-    device = options.device
-    copies = [harness.copy_time(workload.token_bytes * n, device) for n in options.tokens]
-    times: Times = {}
-    for name, contender in contenders.items():
-        if not matches(name, options.only) or not _available(name, device):
-            continue
+    calls: dict[str, list[Any]] = {}
+    for name in names:
         try:
-            times[name] = [
-                measure(workload, contender, n, device, exact=name == OURS) for n in options.tokens
-            ]
+            if first := CONTENDERS[name](sets[0]):
+                verify(sets[0], first, exact=name == OURS)
+                calls[name] = [first, *map(CONTENDERS[name], sets[1:])]
         except Exception as error:
             if name == OURS:
                 raise
-            print(f"{name} is left out: it failed with {error!r}", file=sys.stderr)
-        else:
-            print(name, *(f"{time:.2f}" for time in times[name]), file=sys.stderr, flush=True)
-    peers = [row for name, row in times.items() if name != OURS]
-    times[COPY] = copies
+            print(f"{name} is left out at {tokens} tokens: {error!r:.300}", file=sys.stderr)
+    return {name: harness.device_time(each, moved, device, seconds) for name, each in calls.items()}
+
+
+def compare(title: str, workload: Layer | Hidden, options: argparse.Namespace) -> Times:
+    """Prints and returns the times of the contenders that `options` selects, and of a copy."""
+    torch.manual_seed(0)
+    device = options.device
+    harness.keep_freed_memory()
+    names = [name for name in available(device) if matches(name, options.only)]
+    columns = []
+    for tokens in options.tokens:
+        columns.append(measure(workload, names, tokens, device))
+        print(tokens, harness.in_brief(columns[-1]), file=sys.stderr, flush=True)
+    names = [name for name in names if all(name in column for column in columns)]
+    times = {name: [column[name] for column in columns] for name in names}
+    others = [row for name, row in times.items() if name != OURS]
+    times[COPY] = [harness.copy_time(workload.token_bytes * n, device) for n in options.tokens]
 
     def ratios(above: Sequence[float], below: Sequence[float]) -> list[str]:
         return [f"{a / b:.2f}x" for a, b in zip(above, below, strict=True)]
 
     rows: list[list[object]] = [[name, *row] for name, row in times.items()]
-    if OURS in times and peers:
-        fastest = [min(column) for column in zip(*peers, strict=True)]
+    if OURS in times and others:
+        fastest = [min(column) for column in zip(*others, strict=True)]
         rows.append(["fastest peer / ropekit", *ratios(fastest, times[OURS])])
     if OURS in times:
         rows.append(["ropekit / copy", *ratios(times[OURS], times[COPY])])

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 import torch
 
 import ropekit as rk
-from benchmarks import harness, peers
-from benchmarks.compare import OURS, compare, make_parser, measure, ropekit
+from benchmarks import harness
+from benchmarks.compare import OURS, compare, make_parser, measure
 from benchmarks.workloads import Layer
 
 TOKENS = (1, 128, 4096)
 DTYPES = ("float32", "float16", "bfloat16")
 PARTS = ("peers", "threads")
-CONTENDERS = {OURS: ropekit, "PyTorch eager": peers.eager, "torch.compile": peers.compiled}
 
 
 def scaling(name: str, layer: Layer, tokens: Sequence[int]) -> None:
@@ -24,7 +23,7 @@ def scaling(name: str, layer: Layer, tokens: Sequence[int]) -> None:
     rows = []
     for threads in sorted({min(1 << i, cores) for i in range(cores.bit_length() + 1)}):
         torch.set_num_threads(threads)
-        times[threads] = [measure(layer, ropekit, count, "cpu") for count in tokens]
+        times[threads] = [measure(layer, [OURS], count, "cpu")[OURS] for count in tokens]
         row: list[object] = [threads]
         for count, time, alone in zip(tokens, times[threads], times[1], strict=True):
             copy = harness.copy_time(layer.token_bytes * count, "cpu")
@@ -50,7 +49,7 @@ def main() -> None:
         layer = Layer(dtype=getattr(torch, name))
         if "peers" in options.parts:
             torch.set_num_threads(1)
-            compare(f"{name}, one thread", layer, CONTENDERS, options)
+            compare(f"{name}, one thread", layer, options)
         if "threads" in options.parts:
             scaling(name, layer, options.tokens)
 

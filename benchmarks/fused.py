@@ -8,21 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import harness, peers
-from benchmarks.compare import COPY, OURS, Contender, Times, compare, make_parser, ropekit
+from benchmarks import harness
+from benchmarks.compare import CONTENDERS, COPY, OURS, Times, compare, make_parser
 from benchmarks.workloads import Layer
 
 TOKENS = (1, 32, 256, 2048, 16_384)
 TASKS = {
     "pass": ("Norm + rotation + cache append", Layer()),
     "rotation": ("Rotation alone", Layer(norm=None, cache=None)),
-}
-CONTENDERS: dict[str, Contender] = {
-    OURS: ropekit,
-    "PyTorch eager": peers.eager,
-    "torch.compile": peers.compiled,
-    "FlashInfer": peers.flashinfer,
-    "Liger": peers.liger,
 }
 
 
@@ -57,7 +50,7 @@ def main() -> None:
     machine = harness.describe(options.device)
     print(machine)
     tasks = (TASKS[name] for name in options.tasks)
-    results = {title: compare(title, layer, CONTENDERS, options) for title, layer in tasks}
+    results = {title: compare(title, layer, options) for title, layer in tasks}
     plot(results, options.tokens, machine, options.plot)
     print(f"\nThe plot is in {options.plot}")
 

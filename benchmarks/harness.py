@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -25,12 +26,16 @@ def cpu_time(calls: Sequence[Call], seconds: float = 0.2) -> float:
     return wall_time(calls, seconds=seconds)
 
 
-def device_time(calls: Sequence[Call], moved_bytes: int, device: str) -> float:
+def device_time(
+    calls: Sequence[Call], moved_bytes: int, device: str, seconds: float = 0.2
+) -> float:
     """`cpu_time` or `graph_time`, as the device asks."""
-    return cpu_time(calls) if device == "cpu" else graph_time(calls, moved_bytes)
+    return cpu_time(calls, seconds) if device == "cpu" else graph_time(calls, moved_bytes)
 
 
-def copy_time(moved_bytes: int, device: str, sets: int | None = None) -> float:
+def copy_time(
+    moved_bytes: int, device: str, sets: int | None = None, seconds: float = 0.2
+) -> float:
     """The time of a copy that reads half of `moved_bytes` and writes the other half.
 
     On a GPU it is the faster of an elementwise kernel and a memcpy node.
@@ -41,7 +46,15 @@ def copy_time(moved_bytes: int, device: str, sets: int | None = None) -> float:
     ways = [[partial(target.copy_, source) for source, target in pairs]]
     if device != "cpu":
         ways.append([partial(torch.neg, source, out=target) for source, target in pairs])
-    return min(device_time(calls, moved_bytes, device) for calls in ways)
+    return min(device_time(calls, moved_bytes, device, seconds) for calls in ways)
+
+
+def keep_freed_memory() -> None:
+    """Spares new outputs and temporaries on the CPU their page faults, as tcmalloc would."""
+    trim_threshold, mmap_max = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
 
 
 def default_device() -> str:
@@ -61,6 +74,10 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def in_brief(times: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {_cell(time)}" for name, time in times.items())
 
 
 def print_table(title: str, header: Sequence[object], rows: Sequence[Sequence[object]]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -22,14 +21,6 @@ from ropekit import ops
 ROUNDS = 3
 # Which outputs of the ONNX node each option names.
 OUTPUTS = {"return_sum": ["y", "", "", "sum"], "return_inv_std_var": ["y", "inverse"]}
-
-
-def keep_freed_memory() -> None:
-    """ONNX Runtime writes to bound outputs. This spares ropekit's new ones their page faults."""
-    trim_threshold, mmap_max = -1, -4
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, 2**31 - 1)
-    mallopt(mmap_max, 0)
 
 
 def onnx_runtime_call(case: Case, inputs: list[Any], outputs: list[Any]) -> harness.Call | None:
@@ -114,7 +105,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for operators' names")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    keep_freed_memory()
+    harness.keep_freed_memory()
     print(f"{harness.describe('cpu')}, onnxruntime {onnxruntime.__version__}")
     header = [cell for n in arguments.tokens for cell in (f"{n:,} tokens", "speed-up", "x copy")]
     for name in arguments.dtypes:

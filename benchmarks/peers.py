@@ -1,7 +1,7 @@
-"""The fused pass and the rotation as other libraries do them, each in its fastest usual form.
+"""Any workload as PyTorch does it, eagerly or compiled.
 
-Each function takes a set of buffers of the default `Layer` shape, with or without norm and cache.
-Whatever a library could prepare once for all layers of a model is prepared outside the timed call.
+Here and in `libraries`, whatever a model could prepare once for all its layers, such as each
+token's row of the table, is prepared outside the timed call. ropekit is given no such help.
 """
 
 from __future__ import annotations
@@ -12,125 +12,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks import formulas
 from benchmarks.harness import Call
-from benchmarks.workloads import BLOCK_SIZE, EPS, LayerBuffers
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from ropekit import Norm
+from tests.reference import REVERSED_PAIRING
+
+INDUCTOR_OPTIONS: dict[str, Any] = {}
 
 
-def _normalise(x: Tensor, weight: Tensor) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)).to(x.dtype)
+def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
+    caches, slots = [buffers.cache.k, buffers.cache.v], buffers.slots.view(buffers.leading)
+    index: tuple[Any, ...] = (slots,)
+    if buffers.layer.cache == "paged":
+        caches = [x.flatten(0, 1) for x in caches]
+    else:
+        index = slots // caches[0].shape[2], slice(None), slots % caches[0].shape[2]
+    return [formulas.Destination(x, index, buffers.cache.k_scale) for x in caches]
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+def _layer(buffers: LayerBuffers) -> partial[Any]:
+    layer, inputs, norms = buffers.layer, buffers.inputs, buffers.norms
+    cos, sin = buffers.table_rows()
+    if layer.backward:
+        reverse = formulas.Rotation(cos, -sin, REVERSED_PAIRING[layer.pairing], layer.offset)
+        pairs = zip(inputs, norms, strict=True)
+        saved = [(x, formulas.inverse_rms(x, norm), norm) for x, norm in pairs if norm]
+        if saved:
+            return partial(formulas.rope_backward, buffers.upstream, saved, reverse)
+        return partial(formulas.rope, buffers.upstream, norms, reverse)
+    rotation = formulas.Rotation(cos, sin, layer.pairing, layer.offset)
+    if not layer.cache:
+        return partial(formulas.rope, inputs, norms, rotation)
+    norms = [*norms, buffers.v_norm]
+    return partial(formulas.rope_append, inputs, norms, rotation, destinations(buffers))
 
 
-def _rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    cos, sin = cos[ids, None], sin[ids, None]
-    return _rotate(q, cos, sin), _rotate(k, cos, sin)
+def _hidden(buffers: HiddenBuffers) -> partial[Any]:
+    if not buffers.hidden.backward:
+        return partial(formulas.rms_norm, buffers.x, buffers.weight, EPS, buffers.residual)
+    norm = Norm(buffers.weight, EPS)
+    saved = buffers.x, formulas.inverse_rms(buffers.x, norm), norm
+    return partial(formulas.normalise_backward, buffers.upstream, *saved, buffers.residual)
 
 
-def _whole_pass(
-    inputs: list[Tensor],
-    weights: list[Tensor],
-    table: tuple[Tensor, Tensor, Tensor],
-    caches: list[Tensor],
-    slots: Tensor,
-) -> Tensor:
-    q, k = _rotation(_normalise(inputs[0], weights[0]), _normalise(inputs[1], weights[1]), *table)
-    caches[0][slots] = k
-    caches[1][slots] = inputs[2]
-    return q
+def _statement(buffers: Buffers) -> partial[Any]:
+    return _layer(buffers) if isinstance(buffers, LayerBuffers) else _hidden(buffers)
 
 
-def _weights(buffers: LayerBuffers) -> list[Any]:
-    return [norm.weight for norm in buffers.norms if norm]
+def _fused_norm_backward(buffers: HiddenBuffers) -> Call:
+    """What autograd calls for `F.rms_norm` on a GPU."""
+    x, weight = buffers.x, buffers.weight
+    inverse = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, EPS)[1]
+    arguments = buffers.upstream, x, weight.shape, inverse, weight, [True, True]
+
+    def call() -> tuple[Tensor, Tensor]:
+        dx, dweight = torch.ops.aten._fused_rms_norm_backward.default(*arguments)
+        return dx if buffers.residual is None else dx.add_(buffers.residual), dweight
+
+    return call
 
 
-def _slot_rows(buffers: LayerBuffers) -> list[Tensor]:
-    return [x.flatten(0, 1) for x in (buffers.cache.k, buffers.cache.v)]
-
-
-def eager(buffers: LayerBuffers, transform: Any = lambda function: function) -> Call:
-    table = buffers.table.cos, buffers.table.sin, buffers.positions
-    if not buffers.layer.cache:
-        return partial(transform(_rotation), *buffers.inputs, *table)
-    arguments = buffers.inputs, _weights(buffers), table, _slot_rows(buffers), buffers.slots
-    return partial(transform(_whole_pass), *arguments)
+def eager(buffers: Buffers) -> Call:
+    if isinstance(buffers, HiddenBuffers) and buffers.hidden.backward and buffers.x.is_cuda:
+        return _fused_norm_backward(buffers)
+    return _statement(buffers)
 
 
 @cache
 def compile_once(function: Any) -> Any:
     """Each size is compiled on its own, which gives the fastest code."""
-    torch._dynamo.config.recompile_limit = 256
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    return torch.compile(function, dynamic=False, fullgraph=True, options=INDUCTOR_OPTIONS)
 
 
-def compiled(buffers: LayerBuffers) -> Call:
-    return eager(buffers, compile_once)
-
-
-def flashinfer(buffers: LayerBuffers) -> Call:
-    """In place: two norms, the rotation and the append. Its table must be fp32."""
-    import flashinfer
-
-    (q, k, *v), weights = buffers.inputs, _weights(buffers)
-    table = torch.cat([buffers.table.cos, buffers.table.sin], dim=1).float()
-    arguments = buffers.positions, q.flatten(1), k.flatten(1), q.shape[-1], table
-
-    def rotation() -> tuple[Tensor, Tensor]:
-        flashinfer.apply_rope_with_cos_sin_cache_inplace(*arguments)
-        return q, k
-
-    if not buffers.layer.cache:
-        return rotation
-
-    pages = (buffers.slots[::BLOCK_SIZE] // BLOCK_SIZE).int()
-    append = partial(
-        flashinfer.append_paged_kv_cache,
-        k,
-        v[0],
-        batch_indices=torch.zeros_like(buffers.positions, dtype=torch.int32),
-        positions=buffers.positions.int(),
-        paged_kv_cache=(buffers.cache.k, buffers.cache.v),
-        kv_indices=pages,
-        kv_indptr=pages.new_tensor([0, len(pages)]),
-        kv_last_page_len=pages.new_tensor([(buffers.tokens - 1) % BLOCK_SIZE + 1]),
-    )
-
-    def whole_pass() -> Tensor:
-        flashinfer.rmsnorm(q, weights[0], EPS, out=q)
-        flashinfer.rmsnorm(k, weights[1], EPS, out=k)
-        rotation()
-        append()
-        return q
-
-    return whole_pass
-
-
-def liger(buffers: LayerBuffers) -> Call:
-    """On dense inputs and tables gathered per token. It has no append, so torch's is used."""
-    from liger_kernel.transformers.functional import liger_rms_norm, liger_rope
-
-    (q, k, *v), weights = (x.contiguous() for x in buffers.inputs), _weights(buffers)
-    halves = buffers.table.cos, buffers.table.sin
-    cos, sin = (half[buffers.positions].repeat(1, 2)[None] for half in halves)
-
-    def rotation(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = liger_rope(q[None].transpose(1, 2), k[None].transpose(1, 2), cos, sin)
-        return q[0].transpose(0, 1), k[0].transpose(0, 1)
-
-    if not buffers.layer.cache:
-        return partial(rotation, q, k)
-    k_rows, v_rows = _slot_rows(buffers)
-
-    def whole_pass() -> Tensor:
-        new_q, new_k = rotation(
-            liger_rms_norm(q, weights[0], EPS), liger_rms_norm(k, weights[1], EPS)
-        )
-        k_rows[buffers.slots] = new_k
-        v_rows[buffers.slots] = v[0]
-        return new_q
-
-    return whole_pass
+def compiled(buffers: Buffers) -> Call:
+    statement = _statement(buffers)
+    return partial(compile_once(statement.func), *statement.args)

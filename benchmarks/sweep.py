@@ -1,157 +1,153 @@
-"""Every option and many shapes, ranked by their time over that of a copy of the same bytes."""
+"""Every option and many shapes, ranked by their time over a copy's and over the best peer's."""
 
 from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 
-from benchmarks import harness
-from benchmarks.compare import matches, measure, ropekit
+from benchmarks import harness, workers
+from benchmarks.compare import CONTENDERS, COPY, EAGER, OURS, available, matches, measure
+from benchmarks.sweep_cases import WORKLOADS
 from benchmarks.workloads import Hidden, Layer
 
 SMALL_TOKENS = (1, 256)
 LARGE_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}
 TENFOLD = ("append", "append, width 80", "rope, backward", "rms_norm 4096")
 
-APPEND = Layer()
-ROPE = Layer(cache=None)
-ROTATE = Layer(cache=None, norm=None)
-TRAILING: dict[str, Any] = {"width": 192, "rotated": 64, "offset": -64}
-LATENT: dict[str, Any] = TRAILING | {"heads": 128, "kv_heads": 1, "k_width": 64, "layout": "dense"}
-AS_TRANSFORMERS: dict[str, Any] = {"rounding": "stepwise", "positions": "rows", "layout": "dense"}
 
-APPEND_CHANGES: dict[str, dict[str, Any]] = {
-    "28 + 4 heads": {"heads": 28, "kv_heads": 4},
-    "9 + 3 heads of 64": {"heads": 9, "kv_heads": 3, "width": 64},
-    "71 + 1 heads of 64": {"heads": 71, "kv_heads": 1, "width": 64},
-    "4 + 1 heads": {"heads": 4, "kv_heads": 1},
-    **{f"width {width}": {"width": width} for width in (64, 72, 80, 96, 160, 256, 512)},
-    "64 of 128 rotated": {"rotated": 64},
-    "32 of 80 rotated": {"width": 80, "rotated": 32},
-    "gated, 64 of 256 rotated": {"width": 256, "rotated": 64, "layout": "gated"},
-    "last 64 of 192 rotated": TRAILING,
-    "interleaved": {"pairing": "interleaved"},
-    "interleaved to half": {"pairing": "interleaved_to_half"},
-    "stepwise": {"rounding": "stepwise"},
-    "stepwise, round before weight": {
-        "rounding": "stepwise",
-        "norm": {"round_before_weight": True},
-    },
-    "divide": {"norm": {"divide": True}},
-    "unit offset": {"norm": {"unit_offset": True}},
-    "norm after rotation": {"norm": {"after_rotation": True}},
-    "norm across heads": {"norm": {"across_heads": True}},
-    "norm on v": {"v_norm": True},
-    "no norm": {"norm": None},
-    "latent attention": LATENT
-    | {"v_width": 512, "norm": None, "v_norm": True, "pairing": "interleaved_to_half"},
-    "multi-axis positions": {"positions": "multi_axis"},
-    "packed positions": {"positions": "packed"},
-    "start position": {"positions": "starts"},
-    "scattered positions and slots": {"positions": "scattered", "scattered_slots": True},
-    "head-major inputs": {"layout": "head_major"},
-    "head-major cache": {"cache": "head_major"},
-    "dense cache": {"cache": "dense"},
-    "fp8 cache": {"fp8": True},
-    "fp32 table": {"table_dtype": torch.float32},
-    "fp16": {"dtype": torch.float16},
-    "fp32": {"dtype": torch.float32},
-    "new q": {"inplace": False},
-    "unaligned": {"layout": "unaligned"},
-    "unaligned width 100": {"width": 100},
-}
-ROPE_CHANGES: dict[str, dict[str, Any]] = {
-    "as transformers": AS_TRANSFORMERS | {"inplace": False},
-    "backward": {"backward": True},
-    "backward as transformers": AS_TRANSFORMERS | {"backward": True},
-    "backward, width 64": {"backward": True, "width": 64},
-    "backward, 64 of 256 rotated": {"backward": True, "width": 256, "rotated": 64},
-    "backward, width 512": {"backward": True, "width": 512},
-    "backward across heads": {"backward": True, "norm": {"across_heads": True}},
-    "backward, fp32": {"backward": True, "dtype": torch.float32},
-}
-ROTATE_CHANGES: dict[str, dict[str, Any]] = {
-    **{f"width {width}": {"width": width} for width in (64, 72, 80)},
-    "64 of 128": {"rotated": 64},
-    "64 of 128, new outputs": {"rotated": 64, "inplace": False},
-    "latent attention": LATENT | {"pairing": "interleaved_to_half"},
-    "interleaved": {"pairing": "interleaved"},
-    "head-major": {"layout": "head_major", "inplace": False},
-    "unaligned": {"layout": "unaligned"},
-    "fp32": {"dtype": torch.float32},
-    "backward": {"backward": True},
-}
-HIDDEN_CHANGES: dict[str, dict[str, Any]] = {
-    "residual": {"residual": True},
-    "divide": {"norm": {"divide": True}},
-    "round before weight": {"norm": {"round_before_weight": True}},
-    "fp32": {"dtype": torch.float32},
-    "unaligned": {"unaligned": True},
-    "backward": {"backward": True},
-    "backward with residual": {"backward": True, "residual": True},
-}
+@dataclass(frozen=True)
+class Task:
+    """One case at one size. A large case is within a few tokens of `copied` bytes."""
+
+    name: str
+    tokens: int
+    copied: int
+    contenders: list[str]
+    device: str
+    seconds: float
 
 
-def _family(name: str, base: Any, changes: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {name: base} | {f"{name}, {key}": replace(base, **changes[key]) for key in changes}
+def make_tasks(name: str, contenders: list[str], options: argparse.Namespace) -> Iterator[Task]:
+    workload, large = WORKLOADS[name], LARGE_BYTES[options.device]
+    size, batch = workload.token_bytes, getattr(workload, "batch", 1)
+    sizes = [(tokens, tokens * size) for tokens in SMALL_TOKENS]
+    sizes.append((large // size // batch * batch, large))
+    for tokens, copied in sizes:
+        names = [each for each in contenders if can_win(each, workload, tokens, options.device)]
+        yield Task(name, tokens, copied, names, options.device, options.seconds)
+    if name in TENFOLD:
+        yield Task(name, sizes[-1][0] * 10, large * 10, [OURS], options.device, options.seconds)
 
 
-WORKLOADS: dict[str, Layer | Hidden] = {
-    **_family("append", APPEND, APPEND_CHANGES),
-    **_family("rope", ROPE, ROPE_CHANGES),
-    **_family("rotate", ROTATE, ROTATE_CHANGES),
-    **_family("rms_norm 4096", Hidden(), HIDDEN_CHANGES),
-    **{f"rms_norm {w}": Hidden(w) for w in (128, 576, 1024, 1152, 2560, 7168, 16_384, 40_000)},
-    **{f"rms_norm {w}, backward": Hidden(w, backward=True) for w in (128, 1024, 16_384)},
-}
+def can_win(contender: str, workload: Layer | Hidden, tokens: int, device: str) -> bool:
+    """Leaves out chains of many kernels, which `benchmarks.fused` shows to be far behind."""
+    if contender == EAGER and device == "cpu":
+        return tokens == 1
+    if isinstance(workload, Hidden):
+        return True
+    return contender != EAGER and not (contender == "Liger" and workload.cache)
+
+
+def prepare(task: Task) -> None:
+    harness.keep_freed_memory()
+    buffers = WORKLOADS[task.name].build(task.tokens, task.device)
+    for name in task.contenders:
+        with suppress(Exception):  # `measure` meets it again, and reports it
+            if call := CONTENDERS[name](buffers):
+                call()
+    del buffers, call
+    torch.cuda.empty_cache()
+
+
+copy_time = cache(harness.copy_time)
+
+
+def time(task: Task) -> dict[str, float] | str:
+    """The times of the contenders and of a copy, or what is wrong with ropekit's result."""
+    torch.manual_seed(0)
+    workload = WORKLOADS[task.name]
+    try:
+        times = measure(workload, task.contenders, task.tokens, task.device, task.seconds)
+    except AssertionError as error:
+        return f"{task.name} is wrong at {task.tokens} tokens: {error}"
+    copy = copy_time(task.copied, task.device, seconds=task.seconds)
+    torch.cuda.empty_cache()
+    return times | {COPY: copy * task.tokens * workload.token_bytes / task.copied}
+
+
+def over_peer(times: dict[str, float]) -> list[Any]:
+    """The best peer, and ropekit's time over that peer's."""
+    peers = {name: time for name, time in times.items() if name not in (OURS, COPY)}
+    if not peers:
+        return [None, None]
+    best = min(peers, key=peers.__getitem__)
+    return [best, times[OURS] / peers[best]]
+
+
+def report(results: dict[str, list[dict[str, float]]], device: str, with_peers: bool) -> None:
+    large = LARGE_BYTES[device] >> 20
+    sizes = ["1 token", "256 tokens", f"{large} MiB"]
+
+    def ranking(title: str, columns: list[str], cells: Any, distance: Any) -> None:
+        header = ["case", *(cell for size in sizes for cell in (size, *columns))]
+        rows = [
+            [name, *(cell for times in row[: len(sizes)] for cell in (times[OURS], *cells(times)))]
+            for name, row in results.items()
+        ]
+        title = f"{harness.describe(device)}: microseconds per call, {title}"
+        harness.print_table(title, header, sorted(rows, key=distance, reverse=True))
+
+    def over_copy(times: dict[str, float]) -> list[float]:
+        return [times[OURS] / times[COPY]]
+
+    ranking("furthest from a copy first", ["/ copy"], over_copy, lambda row: row[-1])
+    if with_peers:
+        title, columns = "furthest behind a peer first", ["best peer", "/ peer"]
+        ranking(title, columns, over_peer, lambda row: max(x or 0 for x in row[3::3]))
+    tenfold = [
+        [name, row[-1][OURS], *over_copy(row[-1]), row[-1][OURS] / row[-2][OURS]]
+        for name, row in results.items()
+        if name in TENFOLD
+    ]
+    if tenfold:
+        header = ["case", f"{large * 10:,} MiB", "/ copy", "growth"]
+        harness.print_table("At ten times the size", header, tenfold)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=harness.default_device())
     parser.add_argument("--only", nargs="+", metavar="WORD", help="cases with one of these words")
+    parser.add_argument("--peers", action="store_true", help="also time the peers, on one thread")
+    parser.add_argument("--jobs", type=int, default=workers.CORES, help="processes that compile")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each timing on a CPU")
     options = parser.parse_args()
-    device, large = options.device, LARGE_BYTES[options.device]
-    copy_time = cache(lambda moved: harness.copy_time(moved, device))
+    contenders = available(options.device) if options.peers else [OURS]
+    names = [name for name in WORKLOADS if matches(name, options.only)]
+    tasks = [task for name in names for task in make_tasks(name, contenders, options)]
+    outcomes: Iterator[dict[str, float] | str] = map(time, tasks)
+    if options.peers:
+        outcomes = workers.prepare_then_time(prepare, time, tasks, options.device, options.jobs)
 
-    def time_and_ratio(workload: Layer | Hidden, tokens: int, copied: int) -> list[float]:
-        """A large case is within a token of `copied` bytes, so they all share one timed copy."""
-        time = measure(workload, ropekit, tokens, device)
-        return [time, time / (copy_time(copied) * tokens * workload.token_bytes / copied)]
-
-    torch.manual_seed(0)
-    rows: list[list[Any]] = []
-    tenfold: list[list[Any]] = []
-    failures = []
-    for name, workload in WORKLOADS.items():
-        if not matches(name, options.only):
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+    failures = {}
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        if isinstance(outcome, str):
+            failures[task.name] = outcome
             continue
-        print(".", end="", file=sys.stderr, flush=True)
-        size = workload.token_bytes
-        try:
-            row: list[Any] = [name]
-            for tokens in SMALL_TOKENS:
-                row += time_and_ratio(workload, tokens, tokens * size)
-            rows.append(row + time_and_ratio(workload, large // size, large))
-            if name in TENFOLD:
-                times = time_and_ratio(workload, large // size * 10, large * 10)
-                tenfold.append([name, *times, times[0] / rows[-1][-2]])
-        except AssertionError as error:
-            failures.append(f"{name} is wrong: {error}")
-
-    sizes = ["1 token", "256 tokens", f"{large >> 20} MiB"]
-    header = ["case", *(cell for size_name in sizes for cell in (size_name, "/ copy"))]
-    title = f"{harness.describe(device)}: microseconds per call, slowest first"
-    harness.print_table(title, header, sorted(rows, key=lambda row: -row[-1]))
-    if tenfold:
-        header = ["case", f"{large * 10 >> 20:,} MiB", "/ copy", "growth"]
-        harness.print_table("At ten times the size", header, tenfold)
-    sys.exit("\n".join(failures) or None)
+        results[task.name].append(outcome)
+        line = f"{task.name}, {task.tokens:,} tokens: {harness.in_brief(outcome)}\n"
+        print(line if options.peers else ".", end="", file=sys.stderr, flush=True)
+    right = {name: row for name, row in results.items() if name not in failures}
+    report(right, options.device, options.peers)
+    sys.exit("\n".join(failures.values()) or None)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +20,8 @@ BLOCK_SIZE = 16
 EPS = 1e-6
 SAMPLED_TOKENS = 8
 SCATTERED_ROWS = 131_072
+# Absolute and relative, for peers. Those of fp8 are in its own units, and allow one step.
+TOLERANCE, FP8_TOLERANCE = (0.05, 0.02), (2.0, 0.125)
 
 
 def sample(tokens: int) -> list[int]:
@@ -61,6 +65,7 @@ class Layer:
     fp8: bool = False
     inplace: bool = True
     backward: bool = False
+    batch: int = 1  # how many rows share the tokens, as far as their count allows
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -88,6 +93,9 @@ class Layer:
 class LayerBuffers:
     def __init__(self, layer: Layer, tokens: int, device: str) -> None:
         self.layer, self.tokens, self.device = layer, tokens, device
+        self.backward = layer.backward
+        batch = math.gcd(layer.batch, tokens)
+        self.leading = (tokens,) if layer.batch == 1 else (batch, tokens // batch)
         self.inputs = self._tensors()
         self.upstream = self._tensors() if layer.backward else []
         self.norms = [self._norm(*shape) for shape in layer.shapes[:2]]
@@ -106,19 +114,20 @@ class LayerBuffers:
         return torch.randn(shape, dtype=self.layer.dtype, device=self.device)
 
     def _tensors(self) -> list[Tensor]:
-        layout, shapes, tokens = self.layer.layout, self.layer.shapes, self.tokens
+        layout, shapes, leading = self.layer.layout, self.layer.shapes, self.leading
         if layout == "dense":
-            return [self._random(tokens, *shape) for shape in shapes]
+            return [self._random(*leading, *shape) for shape in shapes]
         if layout == "head_major":
-            return [self._random(heads, tokens, width).transpose(0, 1) for heads, width in shapes]
+            *batch, tokens = leading
+            return [self._random(*batch, n, tokens, width).transpose(-3, -2) for n, width in shapes]
         if layout == "gated":
             heads, width = shapes[0]
-            q = self._random(tokens, heads, 2 * width)[..., :width]
-            return [q, *(self._random(tokens, *shape) for shape in shapes[1:])]
+            q = self._random(*leading, heads, 2 * width)[..., :width]
+            return [q, *(self._random(*leading, *shape) for shape in shapes[1:])]
         sizes = [heads * width for heads, width in shapes]
         skipped = 3 if layout == "unaligned" else 0
-        parts = self._random(tokens, skipped + sum(sizes))[:, skipped:].split(sizes, dim=1)
-        return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+        parts = self._random(*leading, skipped + sum(sizes))[..., skipped:].split(sizes, dim=-1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _norm(self, heads: int, width: int) -> rk.Norm | None:
         form = self.layer.norm
@@ -132,7 +141,7 @@ class LayerBuffers:
         steps = torch.arange(self.tokens, device=self.device)
         match self.layer.positions:
             case "scattered":
-                return torch.randint_like(steps, SCATTERED_ROWS)
+                return torch.randint_like(steps, SCATTERED_ROWS).view(self.leading)
             case "rows":
                 return None
             case "starts":
@@ -144,7 +153,7 @@ class LayerBuffers:
                 axis_map = [j % 3 if j < pairs * 15 // 16 else 0 for j in range(pairs)]
                 ids = torch.stack([steps // 1024, steps // 32 % 32, steps % 32])
                 return rk.Positions(ids, axis_map=axis_map)
-        return steps
+        return steps.view(self.leading)
 
     def _slots(self) -> Tensor:
         """Consecutive slots in blocks that lie in random order, as a block table gives."""
@@ -158,7 +167,7 @@ class LayerBuffers:
 
     def _cache(self) -> rk.Cache:
         layer, parts = self.layer, []
-        size = self.tokens if layer.cache == "dense" else BLOCK_SIZE
+        size = self.leading[-1] if layer.cache == "dense" else BLOCK_SIZE
         dtype = torch.float8_e4m3fn if layer.fp8 else layer.dtype
         for heads, width in layer.shapes[1:]:
             middle = (size, heads) if layer.cache == "paged" else (heads, size)
@@ -166,17 +175,28 @@ class LayerBuffers:
             parts.append(torch.zeros(shape, dtype=dtype, device=self.device))
         scale = torch.full((1,), 0.03, device=self.device) if layer.fp8 else None
         k, v = parts
-        return rk.Cache(k, v, self.slots, layout=layer.cache, k_scale=scale, v_scale=scale)
+        slots = (self.slots % size if layer.cache == "dense" else self.slots).view(self.leading)
+        return rk.Cache(k, v, slots, layout=layer.cache, k_scale=scale, v_scale=scale)
+
+    def table_rows(self, chosen: Any = ...) -> list[Tensor]:
+        """The cosines and sines of each token, or of the chosen ones."""
+        positions = torch.arange(self.leading[-1]) if self.positions is None else self.positions
+        ids = torch.tensor(reference.position_ids(positions, self.leading)[chosen])
+        index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
+        return [self.table.cos[index], self.table.sin[index]]
 
     def run(self) -> Any:
-        """Calls ropekit, and returns what a peer must: q and k, or q alone if there is a cache."""
+        """Calls ropekit, and returns what a peer must.
+
+        That is q and k, or q alone if there is a cache, or the gradients of q, k and any weights.
+        """
         layer, (q, k, *v), (q_norm, k_norm) = self.layer, self.inputs, self.norms
         if layer.backward:
             dq, dk = self.upstream
             return _native.rope_backward(
                 dq, dk, q, k, self.table, self.positions, q_norm, k_norm,
                 layer.pairing, layer.offset, layer.rounding, "error", False, True,
-            )[:2]  # fmt: skip
+            )  # fmt: skip
         options = layer.pairing, layer.offset, layer.rounding, layer.inplace
         if not layer.cache:
             return rk.rope(q, k, self.table, self.positions, q_norm, k_norm, *options)
@@ -186,35 +206,40 @@ class LayerBuffers:
         )  # fmt: skip
 
     def expected(self) -> list[Any]:
-        """The reference's results for the sampled tokens. Call it before anything has run."""
-        chosen, (q_norm, k_norm) = sample(self.tokens), self.norms
-        positions = torch.arange(self.tokens) if self.positions is None else self.positions
-        ids = torch.tensor(reference.position_ids(positions, (self.tokens,))[chosen])
-        index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
+        """The reference's results for the sampled tokens, from the buffers as they now are."""
+        chosen, (q_norm, k_norm) = self._chosen(), self.norms
         shared: dict[str, Any] = self.options | {"q_norm": q_norm, "k_norm": k_norm}
-        shared |= {"table": rk.Table(self.table.cos[index], self.table.sin[index])}
-        shared |= {"positions": None}
+        shared |= {"table": rk.Table(*self.table_rows(chosen)), "positions": None}
         q, k, *v = (x[chosen] for x in self.inputs)
         if self.layer.backward:
             dq, dk = (x[chosen] for x in self.upstream)
             return list(reference.rope_backward(dq, dk, q, k, **shared)[:2])
         if not self.layer.cache:
             return list(reference.rope(q, k, **shared))
-        old_k, old_v = (x[None] for x in self._cached(chosen))
+        old_k, old_v = (x[None] for x in self._cached())
         scale = self.cache.k_scale
-        cache = rk.Cache(old_k, old_v, torch.arange(len(chosen)), k_scale=scale, v_scale=scale)
+        cache = rk.Cache(old_k, old_v, torch.arange(len(q)), k_scale=scale, v_scale=scale)
         results = reference.rope_append(q, k, v[0], cache=cache, v_norm=self.v_norm, **shared)
         return [results[0], results[1][0], results[2][0]]
 
     def sampled(self, result: Any) -> list[Tensor]:
         """What a run has given for the sampled tokens, in the order of `expected`."""
-        chosen = sample(self.tokens)
         if self.layer.cache:
-            return [result[chosen], *self._cached(chosen)]
-        return [x[chosen] for x in result]
+            return [result[self._chosen()], *self._cached()]
+        return [x[self._chosen()] for x in result[:2]]
 
-    def _cached(self, chosen: list[int]) -> list[Tensor]:
-        caches = [self.cache.k, self.cache.v]
+    def weight_gradients(self, result: Any) -> list[Tensor]:
+        return list(result[2:]) if self.layer.norm is not None else []
+
+    def clear(self) -> None:
+        for cache in (self.cache.k, self.cache.v) if self.layer.cache else ():
+            cache.zero_()
+
+    def _chosen(self) -> tuple[list[int], ...]:
+        return tuple(x.tolist() for x in np.unravel_index(sample(self.tokens), self.leading))
+
+    def _cached(self) -> list[Tensor]:
+        caches, chosen = [self.cache.k, self.cache.v], sample(self.tokens)
         caches = caches if self.layer.cache == "paged" else [x.transpose(1, 2) for x in caches]
         places = [divmod(slot, caches[0].shape[1]) for slot in self.slots[chosen].tolist()]
         return [torch.stack([x[place] for place in places]) for x in caches]
@@ -248,7 +273,7 @@ class HiddenBuffers:
             values = torch.randn(shape, dtype=hidden.dtype, device=device)[:, skipped:]
             return values if wanted else None
 
-        self.hidden, self.tokens = hidden, tokens
+        self.hidden, self.tokens, self.backward = hidden, tokens, hidden.backward
         self.x, self.residual = random(), random(hidden.residual)
         self.upstream = random(hidden.backward)
         self.weight = make_weight(hidden.width, hidden.dtype, device)
@@ -256,7 +281,7 @@ class HiddenBuffers:
     def run(self) -> Any:
         if self.hidden.backward:
             arguments = self.upstream, self.residual, self.x, self.weight, EPS, False, True
-            return _native.rms_norm_backward(*arguments)[0]
+            return _native.rms_norm_backward(*arguments)
         return rk.rms_norm(self.x, self.weight, EPS, residual=self.residual, **self.hidden.norm)
 
     def expected(self) -> list[Any]:
@@ -270,15 +295,37 @@ class HiddenBuffers:
 
     def sampled(self, result: Any) -> list[Tensor]:
         results = result if isinstance(result, tuple) else [result]
-        return [x[sample(self.tokens)] for x in results]
+        return [x[sample(self.tokens)] for x in results[: 1 if self.hidden.backward else 2]]
+
+    def weight_gradients(self, result: Any) -> list[Tensor]:
+        return [result[1]]
+
+    def clear(self) -> None:
+        pass
 
 
-def verify(buffers: LayerBuffers | HiddenBuffers, call: Any, exact: bool) -> None:
+Buffers: TypeAlias = LayerBuffers | HiddenBuffers
+
+
+def verify(buffers: Buffers, call: Any, exact: bool) -> None:
     """Runs `call` once. ropekit must give the reference's bits; a peer may round differently."""
-    expected = buffers.expected()
-    for actual, wanted in zip(buffers.sampled(call()), expected, strict=True):
+    ours = buffers.run() if buffers.backward and not exact else None
+    buffers.clear()
+    expected, result = buffers.expected(), call()
+    for actual, wanted in zip(buffers.sampled(result), expected, strict=True):
         if exact:
             assert_same_bits(actual, wanted)
         else:
+            atol, rtol = FP8_TOLERANCE if actual.dtype == torch.float8_e4m3fn else TOLERANCE
             wanted = torch.from_numpy(reference.widen(wanted))
-            torch.testing.assert_close(actual.float().cpu(), wanted, atol=0.05, rtol=0.02)
+            torch.testing.assert_close(actual.float().cpu(), wanted, atol=atol, rtol=rtol)
+    if ours is not None:
+        for actual, wanted in zip(*map(buffers.weight_gradients, (result, ours)), strict=True):
+            assert_near(actual, wanted)
+
+
+def assert_near(actual: Tensor, wanted: Tensor) -> None:
+    """For whole results: the error's norm is small beside theirs."""
+    assert actual.shape == wanted.shape, f"got shape {actual.shape}, expected {wanted.shape}"
+    error, size = (actual.float() - wanted.float()).norm(), wanted.float().norm()
+    assert error <= TOLERANCE[1] * size, f"the error is {error / size:.1%} of the result"

@@ -1,0 +1,136 @@
+"""The fused pass, the norm and their gradients in plain PyTorch, for it to run or compile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ropekit import Norm
+
+FP8_MAX = 448
+FLIPPING_DEVICES = ("cuda",)
+
+
+def _mean(x: Tensor, norm: Norm) -> Tensor:
+    return x.mean((-2, -1) if norm.across_heads else -1, keepdim=True)
+
+
+def _weighted(x: Tensor, norm: Norm) -> Tensor:
+    if norm.weight is None:
+        return x
+    weight: Tensor = norm.weight.view(x.shape[-2:]) if norm.across_heads else norm.weight
+    return x * (1 + weight if norm.unit_offset else weight)
+
+
+def inverse_rms(x: Tensor, norm: Norm) -> Tensor:
+    return torch.rsqrt(_mean(x.float().square(), norm) + norm.eps)
+
+
+def normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    """A peer need not give ropekit's bits, so the options that only change them are ignored."""
+    if norm is None:
+        return x
+    return _weighted(x * inverse_rms(x, norm), norm).to(x.dtype)
+
+
+def normalise_backward(
+    upstream: Tensor, x: Tensor, inverse: Tensor, norm: Norm, upstream_sum: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and the weight. The forward pass has saved `inverse`, which is 1 / rms."""
+    weight: Any = norm.weight
+    unit, weighted = x * inverse, _weighted(upstream.float(), norm)
+    gradient = (weighted - unit * _mean(weighted * unit, norm)) * inverse
+    if upstream_sum is not None:
+        gradient = gradient + upstream_sum
+    return gradient.to(x.dtype), (upstream * unit).reshape(-1, len(weight)).sum(0).to(weight.dtype)
+
+
+class Rotation:
+    """Holds one table row for each token, laid out as suits the device.
+
+    On a GPU each channel takes its partner from a flipped view, which lets Inductor join the norm,
+    the rotation and the store in one kernel. A CPU vectorises only the form with separate halves.
+    """
+
+    def __init__(self, cos: Tensor, sin: Tensor, pairing: str = "half", offset: int = 0) -> None:
+        read, _, written = pairing.partition("_to_")
+        self.read_axis, self.written_axis = (
+            -2 if x == "half" else -1 for x in (read, written or read)
+        )
+        self.offset, self.width = offset, 2 * cos.shape[-1]
+        self.flips = cos.device.type in FLIPPING_DEVICES
+        if self.flips:
+            cos, sin = self._join(cos, cos), self._join(-sin, sin)
+        self.cos, self.sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+
+    def _join(self, first: Tensor, second: Tensor) -> Tensor:
+        if self.written_axis == -2:
+            return torch.cat([first, second], dim=-1)
+        return torch.stack([first, second], dim=-1).flatten(-2)
+
+    def _turn(self, x: Tensor) -> Tensor:
+        pairs: Tensor = x.unflatten(-1, (2, -1) if self.read_axis == -2 else (-1, 2))
+        if self.flips:
+            pairs = pairs.movedim(self.read_axis, self.written_axis)
+            partners = pairs.flip(self.written_axis).flatten(-2)
+            return (pairs.flatten(-2) * self.cos + partners * self.sin).to(x.dtype)
+        a, b = pairs.unbind(self.read_axis)
+        first, second = a * self.cos - b * self.sin, b * self.cos + a * self.sin
+        return self._join(first.to(x.dtype), second.to(x.dtype))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1] == self.width:
+            return self._turn(x)
+        start = self.offset % x.shape[-1]
+        before, inside, after = x.tensor_split([start, start + self.width], dim=-1)
+        return torch.cat([before, self._turn(inside), after], dim=-1)
+
+
+@dataclass
+class Destination:
+    """A cache that `index` addresses by token."""
+
+    cache: Tensor
+    index: tuple[Any, ...]
+    scale: Tensor | None
+
+    def write(self, x: Tensor) -> None:
+        if self.scale is not None:
+            x = (x / self.scale).clamp(-FP8_MAX, FP8_MAX).to(self.cache.dtype)
+        self.cache[self.index] = x
+
+
+def stream(x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
+    if norm is not None and norm.after_rotation:
+        return normalise(rotation(x), norm)
+    return rotation(normalise(x, norm))
+
+
+def rope(inputs: list[Tensor], norms: list[Norm | None], rotation: Rotation) -> list[Tensor]:
+    return [stream(inputs[i], norms[i], rotation) for i in range(2)]
+
+
+def rope_append(
+    inputs: list[Tensor], norms: list[Norm | None], rotation: Rotation, caches: list[Destination]
+) -> Tensor:
+    q, k = rope(inputs, norms, rotation)
+    caches[0].write(k)
+    caches[1].write(normalise(inputs[2], norms[2]))
+    return q
+
+
+def rope_backward(
+    upstream: list[Tensor], saved: list[tuple[Tensor, Tensor, Norm]], reverse: Rotation
+) -> list[Tensor]:
+    """The gradients of q, k and their weights, for norms that come before the rotation."""
+    q, k = (normalise_backward(reverse(upstream[i]), *saved[i]) for i in range(2))
+    return [q[0], k[0], q[1], k[1]]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Any:
+    total = x if residual is None else x + residual
+    result = torch.nn.functional.rms_norm(total, weight.shape, weight, eps)
+    return result if residual is None else (result, total)

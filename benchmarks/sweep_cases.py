@@ -1,0 +1,107 @@
+"""The cases of the sweep: each changes one thing, or a few, in a usual layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import Hidden, Layer
+
+APPEND = Layer()
+ROPE = Layer(cache=None)
+ROTATE = Layer(cache=None, norm=None)
+TRAILING: dict[str, Any] = {"width": 192, "rotated": 64, "offset": -64}
+LATENT: dict[str, Any] = TRAILING | {"heads": 128, "kv_heads": 1, "k_width": 64, "layout": "dense"}
+AS_TRANSFORMERS: dict[str, Any] = {"rounding": "stepwise", "positions": "rows", "layout": "dense"}
+VISION: dict[str, Any] = {"heads": 16, "kv_heads": 16, "width": 72, "positions": "rows"}
+VISION |= {"table_dtype": torch.float32, "inplace": False}
+
+APPEND_CHANGES: dict[str, dict[str, Any]] = {
+    "28 + 4 heads": {"heads": 28, "kv_heads": 4},
+    "9 + 3 heads of 64": {"heads": 9, "kv_heads": 3, "width": 64},
+    "71 + 1 heads of 64": {"heads": 71, "kv_heads": 1, "width": 64},
+    "4 + 1 heads": {"heads": 4, "kv_heads": 1},
+    **{f"width {width}": {"width": width} for width in (64, 72, 80, 96, 160, 256, 512)},
+    "64 of 128 rotated": {"rotated": 64},
+    "32 of 80 rotated": {"width": 80, "rotated": 32},
+    "gated, 64 of 256 rotated": {"width": 256, "rotated": 64, "layout": "gated"},
+    "last 64 of 192 rotated": TRAILING,
+    "interleaved": {"pairing": "interleaved"},
+    "interleaved to half": {"pairing": "interleaved_to_half"},
+    "stepwise": {"rounding": "stepwise"},
+    "stepwise, round before weight": {
+        "rounding": "stepwise",
+        "norm": {"round_before_weight": True},
+    },
+    "divide": {"norm": {"divide": True}},
+    "unit offset": {"norm": {"unit_offset": True}},
+    "norm after rotation": {"norm": {"after_rotation": True}},
+    "norm across heads": {"norm": {"across_heads": True}},
+    "norm on v": {"v_norm": True},
+    "no norm": {"norm": None},
+    "latent attention": LATENT
+    | {"v_width": 512, "norm": None, "v_norm": True, "pairing": "interleaved_to_half"},
+    "multi-axis positions": {"positions": "multi_axis"},
+    "packed positions": {"positions": "packed"},
+    "start position": {"positions": "starts"},
+    "scattered positions and slots": {"positions": "scattered", "scattered_slots": True},
+    "head-major inputs": {"layout": "head_major"},
+    "head-major cache": {"cache": "head_major"},
+    "dense cache": {"cache": "dense"},
+    "fp8 cache": {"fp8": True},
+    "fp32 table": {"table_dtype": torch.float32},
+    "fp16": {"dtype": torch.float16},
+    "fp32": {"dtype": torch.float32},
+    "new q": {"inplace": False},
+    "unaligned": {"layout": "unaligned"},
+    "unaligned width 100": {"width": 100},
+    "batch of 64, dense cache": {"batch": 64, "positions": "scattered", "cache": "dense"},
+}
+ROPE_CHANGES: dict[str, dict[str, Any]] = {
+    "as transformers": AS_TRANSFORMERS | {"inplace": False},
+    "backward": {"backward": True},
+    "backward as transformers": AS_TRANSFORMERS | {"backward": True},
+    "backward, width 64": {"backward": True, "width": 64},
+    "backward, 64 of 256 rotated": {"backward": True, "width": 256, "rotated": 64},
+    "backward, width 512": {"backward": True, "width": 512},
+    "backward across heads": {"backward": True, "norm": {"across_heads": True}},
+    "backward, fp32": {"backward": True, "dtype": torch.float32},
+}
+ROTATE_CHANGES: dict[str, dict[str, Any]] = {
+    **{f"width {width}": {"width": width} for width in (64, 72, 80)},
+    "64 of 128": {"rotated": 64},
+    "64 of 128, new outputs": {"rotated": 64, "inplace": False},
+    "latent attention": LATENT | {"pairing": "interleaved_to_half"},
+    "interleaved": {"pairing": "interleaved"},
+    "head-major": {"layout": "head_major", "inplace": False},
+    "batch of 8, head-major": {"batch": 8, "layout": "head_major", "inplace": False},
+    "vision, 16 + 16 heads of 72": VISION,
+    "unaligned": {"layout": "unaligned"},
+    "fp32": {"dtype": torch.float32},
+    "backward": {"backward": True},
+}
+HIDDEN_CHANGES: dict[str, dict[str, Any]] = {
+    "residual": {"residual": True},
+    "divide": {"norm": {"divide": True}},
+    "round before weight": {"norm": {"round_before_weight": True}},
+    "fp32": {"dtype": torch.float32},
+    "unaligned": {"unaligned": True},
+    "backward": {"backward": True},
+    "backward with residual": {"backward": True, "residual": True},
+}
+
+
+def _family(name: str, base: Any, changes: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {name: base} | {f"{name}, {key}": replace(base, **changes[key]) for key in changes}
+
+
+WORKLOADS: dict[str, Layer | Hidden] = {
+    **_family("append", APPEND, APPEND_CHANGES),
+    **_family("rope", ROPE, ROPE_CHANGES),
+    **_family("rotate", ROTATE, ROTATE_CHANGES),
+    **_family("rms_norm 4096", Hidden(), HIDDEN_CHANGES),
+    **{f"rms_norm {w}": Hidden(w) for w in (128, 576, 1024, 1152, 2560, 7168, 16_384, 40_000)},
+    **{f"rms_norm {w}, backward": Hidden(w, backward=True) for w in (128, 1024, 16_384)},
+}

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
 
 from benchmarks import harness, libraries, peers
-from benchmarks.workloads import Hidden, Layer, verify
+from benchmarks.workloads import Buffers, Hidden, Layer, verify
 
 Contender: TypeAlias = Callable[[Any], harness.Call | None]
 """Takes one set of buffers, and returns the call that is timed on it, or None if it has none."""
@@ -50,6 +51,7 @@ def matches(name: str, words: Sequence[str] | None) -> bool:
     return words is None or any(word.lower() in name.lower() for word in words)
 
 
+@cache
 def available(device: str) -> list[str]:
     """The contenders that can run on `device` here."""
     missing = {
@@ -62,23 +64,45 @@ def available(device: str) -> list[str]:
     ]
 
 
+def checked(
+    buffers: Buffers,
+    contenders: Mapping[str, Contender],
+    check: Callable[[Buffers, Any, bool], None] = verify,
+) -> dict[str, harness.Call]:
+    """The calls of the contenders that apply and are right. A peer's failure is only reported."""
+    calls = {}
+    for name, contender in contenders.items():
+        try:
+            if call := contender(buffers):
+                check(buffers, call, name == OURS)
+                calls[name] = call
+        except Exception as error:
+            if name == OURS:
+                raise
+            print(f"{name} is left out at {buffers.tokens} tokens: {error!r:.300}", file=sys.stderr)
+    return calls
+
+
 def measure(
     workload: Layer | Hidden, names: Sequence[str], tokens: int, device: str, seconds: float = 0.2
 ) -> dict[str, float]:
     """Checks the contenders' results, and then times those that apply, all on the same buffers."""
     moved = workload.token_bytes * tokens
     sets = [workload.build(tokens, device) for _ in range(harness.set_count(moved))]
-    calls: dict[str, list[Any]] = {}
-    for name in names:
-        try:
-            if first := CONTENDERS[name](sets[0]):
-                verify(sets[0], first, exact=name == OURS)
-                calls[name] = [first, *map(CONTENDERS[name], sets[1:])]
-        except Exception as error:
-            if name == OURS:
-                raise
-            print(f"{name} is left out at {tokens} tokens: {error!r:.300}", file=sys.stderr)
+    first = checked(sets[0], {name: CONTENDERS[name] for name in names})
+    calls: dict[str, Any] = {
+        name: [first[name], *map(CONTENDERS[name], sets[1:])] for name in first
+    }
     return {name: harness.device_time(each, moved, device, seconds) for name, each in calls.items()}
+
+
+def best_peer(times: dict[str, float]) -> list[Any]:
+    """The best peer, and ropekit's time over that peer's."""
+    others = {name: time for name, time in times.items() if name not in (OURS, COPY)}
+    if not others:
+        return [None, None]
+    best = min(others, key=others.__getitem__)
+    return [best, times[OURS] / others[best]]
 
 
 def compare(title: str, workload: Layer | Hidden, options: argparse.Namespace) -> Times:

@@ -114,7 +114,7 @@ def _liger_norm_backward(x: Tensor, weight: Tensor) -> Any:
 
 def _liger_layer(buffers: LayerBuffers) -> Call | None:
     """It is given dense inputs, and rotates them in place. It has no append, so torch's is used."""
-    from liger_kernel.ops.rope import rope_backward, rope_forward
+    from liger_kernel.ops.rope import LigerRopeFunction, rope_backward
 
     layer, weights = buffers.layer, _weights(buffers)
     if not _is_usual(layer) or layer.pairing != "half":
@@ -143,7 +143,7 @@ def _liger_layer(buffers: LayerBuffers) -> Call | None:
 
     def forward() -> Any:
         new_q, new_k = rotate(
-            rope_forward, *(map(_liger_norm, (q, k), weights) if weights else (q, k))
+            LigerRopeFunction.apply, *(map(_liger_norm, (q, k), weights) if weights else (q, k))
         )
         for cache, x in zip(caches, (new_k, *v), strict=False):
             cache.write(x)

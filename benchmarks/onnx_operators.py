@@ -14,7 +14,15 @@ from onnx import helper
 import ropekit as rk
 import ropekit.onnx
 from benchmarks import harness
-from benchmarks.onnx_sessions import Bound, Setting, compare, repeated, repeated_inputs, title
+from benchmarks.onnx_sessions import (
+    Bound,
+    Setting,
+    compare,
+    make_model,
+    repeated,
+    repeated_inputs,
+    title,
+)
 
 TOKENS = (1, 1024)
 Case = tuple[str, str, dict[str, Any]]  # label, operator, inputs
@@ -43,19 +51,9 @@ def cases(dtype: str, tokens: int) -> Iterator[Case]:
 
 def single_node(operator: str, inputs: dict[str, Any]) -> onnx.ModelProto:
     domain, _, op_type = operator.rpartition(".")
-    infos = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in inputs.items()
-    ]
-    dtype = (
-        onnx.TensorProto.BOOL if op_type.startswith("Is") else infos[0].type.tensor_type.elem_type
-    )
+    dtype = np.dtype(bool) if op_type.startswith("Is") else inputs["x"].dtype
     node = helper.make_node(op_type, list(inputs), ["y"], domain=domain)
-    graph = helper.make_graph(
-        [node], op_type, infos, [helper.make_tensor_value_info("y", dtype, None)]
-    )
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, ir_version=11, opset_imports=opsets)
+    return make_model([node], inputs, {"y": dtype})
 
 
 def main() -> None:

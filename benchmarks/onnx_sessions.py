@@ -1,6 +1,6 @@
 """Times a stock ONNX Runtime session beside ropekit's, on bound buffers, after comparing them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import torch
 from numpy.typing import NDArray
+from onnx import helper
 
 import ropekit as rk
 import ropekit.onnx
@@ -25,6 +26,10 @@ class Setting:
     graph: bool = False  # enable_cuda_graph
     seconds: float = 0.1
 
+    @property
+    def provider(self) -> str:
+        return f"{self.device.upper()}ExecutionProvider"
+
     def open(
         self, model: onnx.ModelProto | Path, sizes: Mapping[str, int] | None = None
     ) -> onnxruntime.InferenceSession:
@@ -35,13 +40,12 @@ class Setting:
         options.register_custom_ops_library(rk.onnx.library_path())
         for name, size in (sizes or {}).items() if self.graph else ():
             options.add_free_dimension_override_by_name(name, size)
-        provider = f"{self.device.upper()}ExecutionProvider"
         settings = {"enable_cuda_graph": "1"} if self.graph else {}
         source = model if isinstance(model, Path) else model.SerializeToString()
         session = onnxruntime.InferenceSession(
-            source, options, providers=[(provider, settings)], enable_fallback=False
+            source, options, providers=[(self.provider, settings)], enable_fallback=False
         )
-        assert provider in session.get_providers()
+        assert self.provider in session.get_providers()
         return session
 
 
@@ -80,6 +84,18 @@ class Bound:
     def run(self) -> None:
         """Returns when the device has finished."""
         self.session.run_with_iobinding(self.binding)
+
+
+def make_model(
+    nodes: Sequence[onnx.NodeProto], inputs: Inputs, outputs: Mapping[str, np.dtype[Any]]
+) -> onnx.ModelProto:
+    def value(name: str, dtype: np.dtype[Any], shape: Sequence[int] | None = None) -> Any:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+    given = [value(name, x.dtype, x.shape) for name, x in inputs.items()]
+    graph = helper.make_graph(nodes, "timed", given, [value(*each) for each in outputs.items()])
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=11, opset_imports=opsets)
 
 
 def compare(stock: Bound, ours: Bound, seconds: float) -> tuple[float, float]:

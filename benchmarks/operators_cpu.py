@@ -15,6 +15,7 @@ from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from benchmarks import harness
+from benchmarks.onnx_sessions import make_model
 from benchmarks.operator_cases import HIDDEN, Case, all_cases
 from ropekit import ops
 
@@ -35,16 +36,7 @@ def onnx_runtime_call(case: Case, inputs: list[Any], outputs: list[Any]) -> harn
     node = helper.make_node(
         schema.onnx_name, list(sources), results, domain=schema.onnx_domain, **attributes
     )
-    values = [
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-            for name, a in arrays.items()
-        ]
-        for arrays in (sources, targets)
-    ]
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], case.name, values[0], values[1])
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
+    model = make_model([node], sources, {name: a.dtype for name, a in targets.items()})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4

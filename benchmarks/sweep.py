@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import harness, workers
-from benchmarks.compare import CONTENDERS, COPY, EAGER, OURS, available, matches, measure
+from benchmarks.compare import CONTENDERS, COPY, EAGER, OURS, available, best_peer, matches, measure
 from benchmarks.sweep_cases import WORKLOADS
 from benchmarks.workloads import Hidden, Layer
 
@@ -82,15 +82,6 @@ def time(task: Task) -> dict[str, float] | str:
     return times | {COPY: copy * task.tokens * workload.token_bytes / task.copied}
 
 
-def over_peer(times: dict[str, float]) -> list[Any]:
-    """The best peer, and ropekit's time over that peer's."""
-    peers = {name: time for name, time in times.items() if name not in (OURS, COPY)}
-    if not peers:
-        return [None, None]
-    best = min(peers, key=peers.__getitem__)
-    return [best, times[OURS] / peers[best]]
-
-
 def report(results: dict[str, list[dict[str, float]]], device: str, with_peers: bool) -> None:
     large = LARGE_BYTES[device] >> 20
     sizes = ["1 token", "256 tokens", f"{large} MiB"]
@@ -110,7 +101,7 @@ def report(results: dict[str, list[dict[str, float]]], device: str, with_peers: 
     ranking("furthest from a copy first", ["/ copy"], over_copy, lambda row: row[-1])
     if with_peers:
         title, columns = "furthest behind a peer first", ["best peer", "/ peer"]
-        ranking(title, columns, over_peer, lambda row: max(x or 0 for x in row[3::3]))
+        ranking(title, columns, best_peer, lambda row: max(x or 0 for x in row[3::3]))
     tenfold = [
         [name, row[-1][OURS], *over_copy(row[-1]), row[-1][OURS] / row[-2][OURS]]
         for name, row in results.items()
@@ -126,7 +117,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=harness.default_device())
     parser.add_argument("--only", nargs="+", metavar="WORD", help="cases with one of these words")
     parser.add_argument("--peers", action="store_true", help="also time the peers, on one thread")
-    parser.add_argument("--jobs", type=int, default=workers.CORES, help="processes that compile")
+    workers.add_option(parser)
     parser.add_argument("--seconds", type=float, default=0.1, help="for each timing on a CPU")
     options = parser.parse_args()
     contenders = available(options.device) if options.peers else [OURS]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import multiprocessing
 import os
 import sys
@@ -11,11 +12,17 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import TypeVar
 
+import torch
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 CORES = len(os.sched_getaffinity(0))
 CORES_PER_CPU_TIMING = 4
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--jobs", type=int, default=CORES, help="processes that compile at once")
 
 
 def prepare_then_time(
@@ -30,6 +37,7 @@ def prepare_then_time(
     Nothing is timed until all is prepared. Each process has one thread. A GPU runs one timing at
     a time; on a CPU they share the machine, but leave most of its cores idle.
     """
+    torch.set_num_threads(1)  # for `harness.describe`
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
 

@@ -96,8 +96,8 @@ class LayerBuffers:
         self.backward = layer.backward
         batch = math.gcd(layer.batch, tokens)
         self.leading = (tokens,) if layer.batch == 1 else (batch, tokens // batch)
-        self.inputs = self._tensors()
         self.upstream = self._tensors() if layer.backward else []
+        self.inputs = self._tensors()
         self.norms = [self._norm(*shape) for shape in layer.shapes[:2]]
         self.v_norm = rk.Norm() if layer.v_norm else None
         rows = SCATTERED_ROWS if layer.positions == "scattered" else tokens
@@ -124,9 +124,15 @@ class LayerBuffers:
             heads, width = shapes[0]
             q = self._random(*leading, heads, 2 * width)[..., :width]
             return [q, *(self._random(*leading, *shape) for shape in shapes[1:])]
-        sizes = [heads * width for heads, width in shapes]
         skipped = 3 if layout == "unaligned" else 0
-        parts = self._random(*leading, skipped + sum(sizes))[..., skipped:].split(sizes, dim=-1)
+        width = skipped + sum(heads * width for heads, width in shapes)
+        projection = self._random(*leading, width)
+        self.projection = projection[..., skipped:] if skipped else projection
+        return self.split(self.projection)
+
+    def split(self, projection: Tensor) -> list[Tensor]:
+        shapes = self.layer.shapes
+        parts = projection.split([heads * width for heads, width in shapes], dim=-1)
         return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _norm(self, heads: int, width: int) -> rk.Norm | None:
@@ -185,12 +191,12 @@ class LayerBuffers:
         index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
         return [self.table.cos[index], self.table.sin[index]]
 
-    def run(self) -> Any:
+    def run(self, inputs: list[Tensor] | None = None) -> Any:
         """Calls ropekit, and returns what a peer must.
 
         That is q and k, or q alone if there is a cache, or the gradients of q, k and any weights.
         """
-        layer, (q, k, *v), (q_norm, k_norm) = self.layer, self.inputs, self.norms
+        layer, (q, k, *v), (q_norm, k_norm) = self.layer, inputs or self.inputs, self.norms
         if layer.backward:
             dq, dk = self.upstream
             return _native.rope_backward(
@@ -273,7 +279,8 @@ class HiddenBuffers:
             values = torch.randn(shape, dtype=hidden.dtype, device=device)[:, skipped:]
             return values if wanted else None
 
-        self.hidden, self.tokens, self.backward = hidden, tokens, hidden.backward
+        self.hidden, self.tokens, self.device = hidden, tokens, device
+        self.backward = hidden.backward
         self.x, self.residual = random(), random(hidden.residual)
         self.upstream = random(hidden.backward)
         self.weight = make_weight(hidden.width, hidden.dtype, device)

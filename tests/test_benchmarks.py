@@ -1,10 +1,16 @@
 """The benchmarks compare like with like. Nothing here is timed."""
 
-import pytest
+from dataclasses import replace
+from functools import partial
 
-from benchmarks import formulas, peers
+import pytest
+import torch
+
+from benchmarks import formulas, interfaces, operator_peers, peers
+from benchmarks.interface_calls import INTERFACES
+from benchmarks.operator_cases import all_cases
 from benchmarks.sweep_cases import WORKLOADS
-from benchmarks.workloads import Hidden, Layer, verify
+from benchmarks.workloads import Hidden, Layer, assert_near, verify
 
 TOKENS = 128
 
@@ -30,3 +36,22 @@ def test_a_wrong_weight_gradient_is_refused():
     dx, dweight = buffers.run()
     with pytest.raises(AssertionError, match="the error is"):
         verify(buffers, lambda: (dx, dweight / 2), exact=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_operators_peers_agree_with_them(dtype, device):
+    for case in all_cases(70, dtype, device):
+        inputs = case.make()
+        theirs = [x.clone() for x in operator_peers.eager(case, inputs)()]
+        for actual, wanted in zip(theirs, case.run(*inputs), strict=True):
+            assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_every_interface_passes_its_own_checks(interface, monkeypatch):
+    if interface == "ONNX Runtime":
+        pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(peers, "compile_once", partial(torch.compile, backend="aot_eager"))
+    workloads = (replace(case, dtype=torch.float32) for case in interfaces.CASES.values())
+    calls = [INTERFACES[interface](workload.build(3, "cpu")) for workload in workloads]
+    assert sum("ropekit" in each for each in calls) >= 4

@@ -1,0 +1,145 @@
+"""For each interface, ropekit's call and its peers' calls on one workload, all of them checked."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from benchmarks import c_api, peers
+from benchmarks.compare import COMPILED, CONTENDERS, OURS, Contender, available, checked
+from benchmarks.harness import Call
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, assert_near, verify
+
+Calls: TypeAlias = dict[str, Call]
+
+
+def from_c(buffers: Buffers) -> Calls:
+    """None of the peers has a C interface."""
+    return checked(buffers, {OURS: c_api.ropekit})
+
+
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.numpy()
+    if isinstance(value, list):
+        return list(map(_as_numpy, value))
+    if not dataclasses.is_dataclass(value) or not type(value).__module__.startswith("ropekit"):
+        return value
+    result = copy.copy(value)
+    for field in dataclasses.fields(value):
+        setattr(result, field.name, _as_numpy(getattr(value, field.name)))
+    return result
+
+
+def _numpy_norm(x: Any, weight: Any) -> Any:
+    result = x / np.sqrt(np.vecdot(x, x) / x.shape[-1] + EPS)[..., None]
+    result *= weight
+    return result
+
+
+def _numpy_hidden(arrays: HiddenBuffers) -> Any:
+    if arrays.residual is None:
+        return _numpy_norm(arrays.x, arrays.weight)
+    total = arrays.x + arrays.residual
+    return _numpy_norm(total, arrays.weight), total
+
+
+def _numpy_layer(arrays: LayerBuffers, cos: Any, sin: Any) -> Any:
+    results = []
+    for x, norm in zip(arrays.inputs, arrays.norms, strict=False):
+        halves = (_numpy_norm(x, norm.weight) if norm else x).reshape(*x.shape[:-1], 2, -1)
+        rotated = halves * cos
+        rotated += halves[..., ::-1, :] * sin
+        results.append(rotated.reshape(x.shape))
+    if not arrays.layer.cache:
+        return results
+    for cache, x in (arrays.cache.k, results[1]), (arrays.cache.v, arrays.inputs[2]):
+        cache.reshape(-1, *x.shape[1:])[arrays.slots] = x
+    return results[0]
+
+
+def from_numpy(buffers: Buffers) -> Calls:
+    if buffers.device != "cpu":
+        return {}
+    arrays: Any = copy.copy(buffers)
+    vars(arrays).update({name: _as_numpy(value) for name, value in vars(buffers).items()})
+    calls: Calls = {OURS: arrays.run, "NumPy": partial(_numpy_hidden, arrays)}
+    if isinstance(buffers, LayerBuffers):
+        cos, sin = (x.numpy()[:, None, None] for x in buffers.table_rows())
+        calls["NumPy"] = partial(_numpy_layer, arrays, cos, np.concatenate([-sin, sin], -2))
+    for name, call in calls.items():
+        verify(buffers, partial(lambda f: tree_map(torch.from_numpy, f()), call), name == OURS)
+    return calls
+
+
+def _eager(buffers: Buffers) -> dict[str, Contender]:
+    return {name: CONTENDERS[name] for name in available(buffers.device) if name != COMPILED}
+
+
+def _run(buffers: Buffers) -> Any:
+    """A compiled model splits its packed projection inside the graph."""
+    if isinstance(buffers, LayerBuffers) and buffers.layer.layout == "packed":
+        return buffers.run(buffers.split(buffers.projection))
+    return buffers.run()
+
+
+def _compiled(buffers: Buffers) -> dict[str, Contender]:
+    def ours(buffers: Buffers) -> Call:
+        return partial(peers.compile_once(_run), buffers)
+
+    return {OURS: ours, COMPILED: peers.compiled}
+
+
+def _inference(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
+    return checked(buffers, contenders(buffers))
+
+
+def _step(forward: Any, leaves: list[Tensor], upstream: list[Tensor]) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(forward(), leaves, upstream)
+
+
+def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
+    """Forward and backward, with the gradients of the weights."""
+    if isinstance(buffers, HiddenBuffers):
+        leaves = [x for x in (buffers.x, buffers.residual, buffers.weight) if x is not None]
+    elif buffers.layer.inplace:
+        return {}
+    else:
+        leaves = [*buffers.inputs, *(norm.weight for norm in buffers.norms if norm)]
+    upstream = list(map(torch.randn_like, tree_leaves(buffers.run())))
+    for leaf in leaves:
+        leaf.requires_grad_()
+
+    def check(buffers: Buffers, forward: Call, _: bool) -> None:
+        expected = [x.clone() for x in _step(peers.eager(buffers), leaves, upstream)]
+        for actual, wanted in zip(_step(forward, leaves, upstream), expected, strict=True):
+            assert_near(actual, wanted)
+
+    differentiable = {name: f for name, f in contenders(buffers).items() if name != "FlashInfer"}
+    forwards = checked(buffers, differentiable, check)
+    return {name: partial(_step, forward, leaves, upstream) for name, forward in forwards.items()}
+
+
+def from_onnx_runtime(buffers: Buffers) -> Calls:
+    from benchmarks import onnx_workloads
+
+    return onnx_workloads.calls(buffers)
+
+
+INTERFACES: dict[str, Callable[[Buffers], Calls]] = {
+    "C API": from_c,
+    "NumPy": from_numpy,
+    "torch eager": partial(_inference, _eager),
+    "torch eager, with backward": partial(_training, _eager),
+    "torch.compile": partial(_inference, _compiled),
+    "torch.compile, with backward": partial(_training, _compiled),
+    "ONNX Runtime": from_onnx_runtime,
+}

@@ -19,7 +19,8 @@ Contender: TypeAlias = Callable[[Any], harness.Call | None]
 
 Times: TypeAlias = dict[str, list[float]]
 
-OURS, COPY, EAGER, COMPILED = "ropekit", "copy", "PyTorch eager", "torch.compile"
+OURS, COPY, EAGER = "ropekit", "copy", "PyTorch eager"
+COMPILED, COMBINED = "torch.compile", "torch.compile, combo_kernels"
 GPU_PACKAGES = {"FlashInfer": "flashinfer", "Liger": "liger_kernel"}
 
 
@@ -32,6 +33,7 @@ CONTENDERS: dict[str, Contender] = {
     OURS: ropekit,
     EAGER: peers.eager,
     COMPILED: peers.compiled,
+    COMBINED: peers.combined,
     "FlashInfer": libraries.flashinfer,
     "Liger": libraries.liger,
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks import c_api, peers
-from benchmarks.compare import COMPILED, CONTENDERS, OURS, Contender, available, checked
+from benchmarks.compare import COMBINED, COMPILED, CONTENDERS, OURS, Contender, available, checked
 from benchmarks.harness import Call
 from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, assert_near, verify
 
@@ -81,7 +81,7 @@ def from_numpy(buffers: Buffers) -> Calls:
 
 
 def _eager(buffers: Buffers) -> dict[str, Contender]:
-    return {name: CONTENDERS[name] for name in available(buffers.device) if name != COMPILED}
+    return {name: CONTENDERS[name] for name in available(buffers.device) if COMPILED not in name}
 
 
 def _run(buffers: Buffers) -> Any:
@@ -95,7 +95,7 @@ def _compiled(buffers: Buffers) -> dict[str, Contender]:
     def ours(buffers: Buffers) -> Call:
         return partial(peers.compile_once(_run), buffers)
 
-    return {OURS: ours, COMPILED: peers.compiled}
+    return {OURS: ours, COMPILED: peers.compiled, COMBINED: peers.combined}
 
 
 def _inference(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:

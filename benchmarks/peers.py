@@ -18,8 +18,6 @@ from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
 from ropekit import Norm
 from tests.reference import REVERSED_PAIRING
 
-INDUCTOR_OPTIONS: dict[str, Any] = {}
-
 
 def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
     caches, slots = [buffers.cache.k, buffers.cache.v], buffers.slots.view(buffers.leading)
@@ -35,9 +33,10 @@ def _layer(buffers: LayerBuffers) -> partial[Any]:
     layer, inputs, norms = buffers.layer, buffers.inputs, buffers.norms
     cos, sin = buffers.table_rows()
     if layer.backward:
-        reverse = formulas.Rotation(cos, -sin, REVERSED_PAIRING[layer.pairing], layer.offset)
         pairs = zip(inputs, norms, strict=True)
         saved = [(x, formulas.inverse_rms(x, norm), norm) for x, norm in pairs if norm]
+        pairing = REVERSED_PAIRING[layer.pairing]
+        reverse = formulas.Rotation(cos, -sin, pairing, layer.offset, reused=bool(saved))
         if saved:
             return partial(formulas.rope_backward, buffers.upstream, saved, reverse)
         return partial(formulas.rope, buffers.upstream, norms, reverse)
@@ -80,12 +79,19 @@ def eager(buffers: Buffers) -> Call:
 
 
 @cache
-def compile_once(function: Any) -> Any:
+def compile_once(function: Any, combo_kernels: bool = False) -> Any:
     """Each size is compiled on its own, which gives the fastest code."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    return torch.compile(function, dynamic=False, fullgraph=True, options=INDUCTOR_OPTIONS)
+    options: Any = {"combo_kernels": combo_kernels}
+    return torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
 
-def compiled(buffers: Buffers) -> Call:
+def compiled(buffers: Buffers, combo_kernels: bool = False) -> Call:
     statement = _statement(buffers)
-    return partial(compile_once(statement.func), *statement.args)
+    return partial(compile_once(statement.func, combo_kernels), *statement.args)
+
+
+def combined(buffers: Buffers) -> Call | None:
+    """With Inductor's option, off by default, that makes one GPU kernel of those for q and k."""
+    applies = buffers.device == "cuda" and isinstance(buffers, LayerBuffers)
+    return compiled(buffers, combo_kernels=True) if applies else None

@@ -13,7 +13,17 @@ from typing import Any
 import torch
 
 from benchmarks import harness, workers
-from benchmarks.compare import CONTENDERS, COPY, EAGER, OURS, available, best_peer, matches, measure
+from benchmarks.compare import (
+    COMPILED,
+    CONTENDERS,
+    COPY,
+    EAGER,
+    OURS,
+    available,
+    best_peer,
+    matches,
+    measure,
+)
 from benchmarks.sweep_cases import WORKLOADS
 from benchmarks.workloads import Hidden, Layer
 
@@ -48,11 +58,11 @@ def make_tasks(name: str, contenders: list[str], options: argparse.Namespace) ->
 
 def can_win(contender: str, workload: Layer | Hidden, tokens: int, device: str) -> bool:
     """Leaves out chains of many kernels, which `benchmarks.fused` shows to be far behind."""
-    if contender == EAGER and device == "cpu":
-        return tokens == 1
+    if device == "cpu":
+        return contender != EAGER or tokens == 1
     if isinstance(workload, Hidden):
         return True
-    return contender != EAGER and not (contender == "Liger" and workload.cache)
+    return contender not in (EAGER, COMPILED) and not (contender == "Liger" and workload.cache)
 
 
 def prepare(task: Task) -> None:

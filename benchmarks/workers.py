@@ -19,6 +19,13 @@ Result = TypeVar("Result")
 
 CORES = len(os.sched_getaffinity(0))
 CORES_PER_CPU_TIMING = 4
+# Many processes that import these at once take several times as long as one does.
+PRELOADED = [
+    "benchmarks.compare",
+    "torch._inductor.compile_fx",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "triton",
+]
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +46,7 @@ def prepare_then_time(
     """
     torch.set_num_threads(1)  # for `harness.describe`
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before a fork
     idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
 
     def prepare_somewhere(task: Task) -> ProcessPoolExecutor:
@@ -51,13 +59,15 @@ def prepare_then_time(
         return worker
 
     with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         for _ in range(jobs):
             worker = ProcessPoolExecutor(1, context)
             stack.callback(worker.shutdown, wait=False)
             idle.put(worker)
         with ThreadPoolExecutor(jobs) as threads:
-            owners = list(threads.map(prepare_somewhere, tasks))
+            # The gradients, which take longest to compile, tend to be listed last.
+            owners = list(threads.map(prepare_somewhere, tasks[::-1]))[::-1]
         print(file=sys.stderr)
         at_once = max(1, jobs // CORES_PER_CPU_TIMING) if device == "cpu" else 1
         with ThreadPoolExecutor(at_once) as threads:

@@ -1,7 +1,6 @@
 """The benchmarks compare like with like. Nothing here is timed."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -51,7 +50,7 @@ def test_the_operators_peers_agree_with_them(dtype, device):
 def test_every_interface_passes_its_own_checks(interface, monkeypatch):
     if interface == "ONNX Runtime":
         pytest.importorskip("onnxruntime")
-    monkeypatch.setattr(peers, "compile_once", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(peers, "compile_once", lambda f, *_: torch.compile(f, backend="aot_eager"))
     workloads = (replace(case, dtype=torch.float32) for case in interfaces.CASES.values())
     calls = [INTERFACES[interface](workload.build(3, "cpu")) for workload in workloads]
     assert sum("ropekit" in each for each in calls) >= 4

@@ -201,7 +201,7 @@ class LayerBuffers:
             dq, dk = self.upstream
             return _native.rope_backward(
                 dq, dk, q, k, self.table, self.positions, q_norm, k_norm,
-                layer.pairing, layer.offset, layer.rounding, "error", False, True,
+                layer.pairing, layer.offset, layer.rounding, "error", False, True, False,
             )  # fmt: skip
         options = layer.pairing, layer.offset, layer.rounding, layer.inplace
         if not layer.cache:
@@ -287,7 +287,7 @@ class HiddenBuffers:
 
     def run(self) -> Any:
         if self.hidden.backward:
-            arguments = self.upstream, self.residual, self.x, self.weight, EPS, False, True
+            arguments = self.upstream, self.residual, self.x, self.weight, EPS, False, True, False
             return _native.rms_norm_backward(*arguments)
         return rk.rms_norm(self.x, self.weight, EPS, residual=self.residual, **self.hidden.norm)
 

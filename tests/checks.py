@@ -18,12 +18,12 @@ from tests.memory import Mirror, host
 def rope_backward(q_upstream, k_upstream, q, k, table, positions, q_norm, k_norm=None, **options):
     names = "pairing", "offset", "rounding", "bad_position", "inverse"
     operands = q_upstream, k_upstream, q, k, table, positions, q_norm, k_norm
-    return _native.rope_backward(*operands, *(options[name] for name in names), True)
+    return _native.rope_backward(*operands, *(options[name] for name in names), True, False)
 
 
 def rms_norm_backward(upstream, upstream_sum, x, weight, eps, unit_offset):
     return _native.rms_norm_backward(
-        upstream, upstream_sum, x, weight, eps, unit_offset, weight is not None
+        upstream, upstream_sum, x, weight, eps, unit_offset, weight is not None, False
     )
 
 

@@ -24,9 +24,9 @@ def _compiling() -> bool:
 
 
 def _dispatch(name: str, *arguments: Any) -> Any:
-    from ropekit import _torch
+    import ropekit._torch
 
-    return getattr(_torch, name)(*arguments)
+    return getattr(ropekit._torch, name)(*arguments)
 
 
 def rope(

@@ -76,8 +76,9 @@ def rope_backward(
     bad_position: str,
     inverse: bool,
     weight_gradients: bool,
+    guard: bool,
     /,
-) -> tuple[Array, Array | None, Array | None, Array | None]:
+) -> Any:
     """Returns the gradients of q, k and their weights. q and k are needed only with a norm.
 
     Each is laid out as `empty_like` of its input, or of the upstream gradient if that is None.
@@ -91,8 +92,9 @@ def rms_norm_backward(
     eps: float,
     unit_offset: bool,
     weight_gradient: bool,
+    guard: bool,
     /,
-) -> tuple[Array, Array | None]:
+) -> Any:
     """Returns the gradients of x (with a residual: of the sum, which x then is) and the weight."""
 
 def run_op(

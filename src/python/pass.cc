@@ -134,8 +134,8 @@ void run_backward(Call& call, rk_status (*function)(const Args*, rk_workspace*, 
 nb::object rope_backward(handle q_upstream, handle k_upstream, handle q, handle k, handle table,
                          handle positions, handle q_norm, handle k_norm, handle pairing,
                          handle offset, handle rounding, handle bad_position, handle inverse,
-                         handle weight_gradients) {
-  Call call(false);
+                         handle weight_gradients, handle guard) {
+  Call call(to_bool("guard", guard));
   rk_rope_backward_args args{};
   args.q.upstream = call.read_required("q_upstream", q_upstream);
   args.k.upstream = call.read("k_upstream", k_upstream);
@@ -145,6 +145,7 @@ nb::object rope_backward(handle q_upstream, handle k_upstream, handle q, handle 
   Rotation rotation(call, table, positions);
   args.forward.q = {call.read("q", q), nullptr, query_norm.get()};
   if (has_k) args.forward.k = {call.read("k", k), nullptr, key_norm.get()};
+  if (call.declined()) return not_implemented();
   args.forward.rotation = rotation.with(pairing, offset, rounding, bad_position, inverse);
 
   const bool weights = to_bool("weight_gradients", weight_gradients);
@@ -161,13 +162,16 @@ nb::object rope_backward(handle q_upstream, handle k_upstream, handle q, handle 
 }
 
 nb::object rms_norm_backward(handle upstream, handle upstream_sum, handle x, handle weight,
-                             handle eps, handle unit_offset, handle weight_gradient) {
-  Call call(false);
+                             handle eps, handle unit_offset, handle weight_gradient, handle guard) {
+  Call call(to_bool("guard", guard));
   rk_rms_norm_backward_args args{.x = call.read_required("x", x),
-                                 .norm = {call.read("weight", weight), to_float("eps", eps),
-                                          flag("unit_offset", unit_offset, RK_NORM_UNIT_OFFSET)},
+                                 .norm = {call.read("weight", weight)},
                                  .gradient = {.upstream = call.read_required("upstream", upstream)},
                                  .upstream_sum = call.read("upstream_sum", upstream_sum)};
+  if (call.declined()) return not_implemented();
+
+  args.norm.eps = to_float("eps", eps);
+  args.norm.flags = flag("unit_offset", unit_offset, RK_NORM_UNIT_OFFSET);
   const Output dx = gradient_like(call, x);
   const Output dweight = gradient_like(call, weight, to_bool("weight_gradient", weight_gradient));
   args.gradient.input = dx.tensor;

@@ -25,12 +25,12 @@ size_t find_native_offset(nb::handle module) {
 }
 
 // A thread has one of these dispatch keys on while a mode, a transform or a tracer is active.
-std::array<uint16_t, 5> find_intercepting_keys(nb::handle module) {
+std::array<uint16_t, 6> find_intercepting_keys(nb::handle module) {
   const auto key = [&](const char* name) {
     return nb::cast<uint16_t>(lookup(module, "_C._dispatch_key_parse")(name).attr("value"));
   };
-  return {key("Python"), key("PreDispatch"), key("FuncTorchDynamicLayerFrontMode"),
-          key("Functionalize"), key("Tracer")};
+  return {key("Python"),        key("PreDispatch"), key("FuncTorchDynamicLayerFrontMode"),
+          key("Functionalize"), key("Tracer"),      key("VmapMode")};
 }
 
 const DLPackExchangeAPI* exchange_api(nb::handle module) {

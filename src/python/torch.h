@@ -57,7 +57,7 @@ class Torch final : public Framework {
 
   TorchAbi abi_;
   size_t native_offset_;
-  std::array<uint16_t, 5> intercepting_keys_;
+  std::array<uint16_t, 6> intercepting_keys_;
   std::array<nb::handle, 3> compute_types_;  // as the first of abi_.common_types
   nb::handle forward_ad_, forward_level_, empty_cpu_, empty_cuda_, current_device_;
 };

@@ -183,3 +183,14 @@ def test_rms_norm_of_many_strided_axes(device):
     part = x[::2, ::2, ::2, ::2, ::2]
     ours, theirs = rk.rms_norm(part, None), plain_norm(part, None)
     assert_close(gradients([ours], [part]), gradients([theirs], [part]), **CLOSE)
+
+
+def test_batched_gradients_match_single_ones(device, capfd):
+    tensors = leaves(device)
+    q, k = fused(*tensors)
+    result = rk.rms_norm(q + k.sum(), tensors[2])
+    upstream = random(3, *result.shape, device=device)
+    batched = torch.autograd.grad(result, tensors, upstream, True, is_grads_batched=True)
+    for i, single in enumerate(upstream):
+        assert_close([x[i] for x in batched], torch.autograd.grad(result, tensors, single, True))
+    assert "Exception" not in capfd.readouterr().err

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ropekit import _native
 from ropekit._torch import flat
@@ -16,21 +17,6 @@ from ropekit._torch.flat import NO_NORM, Maybe
 def below_autograd(operator: Callable[..., Any], *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*arguments)
-
-
-def _direct(ctx: Any, first: Tensor, second: Maybe) -> bool:
-    """Whether a backward pass may skip the dispatcher. Grad mode means a second order is wanted."""
-    return (
-        not flat.intercepted()
-        and ctx.direct
-        and not torch.is_grad_enabled()
-        and _ordinary(first)
-        and (second is None or _ordinary(second))
-    )
-
-
-def _ordinary(gradient: Tensor) -> bool:
-    return type(gradient) is Tensor and not gradient.is_neg() and not gradient._is_zerotensor()
 
 
 class Rope(torch.autograd.Function):
@@ -45,8 +31,7 @@ class Rope(torch.autograd.Function):
                 "detach them"
             )
         result = flat.rope(tensors, options, False, True)
-        ctx.direct = result is not NotImplemented
-        if not ctx.direct:
+        if result is NotImplemented:
             result = below_autograd(torch.ops.ropekit.rope.default, *tensors, *options)
         q, k = tensors[:2]
         ctx.options, ctx.has_k = options, k is not None
@@ -59,9 +44,11 @@ class Rope(torch.autograd.Function):
     def backward(ctx: Any, q_upstream: Tensor, k_upstream: Maybe) -> tuple[Maybe, ...]:
         needed, tensors = ctx.needs_input_grad, ctx.saved_tensors
         weights = needed[3] or needed[4]
-        if _direct(ctx, q_upstream, k_upstream):
-            gradients = flat.rope_backward(q_upstream, k_upstream, tensors, ctx.options, weights)
-        else:
+        arguments = q_upstream, k_upstream, tensors, ctx.options, weights
+        if (
+            is_dynamo_compiling()
+            or (gradients := flat.rope_backward(*arguments, True)) is NotImplemented
+        ):
             gradients = torch.ops.ropekit.rope_backward.default(
                 q_upstream, k_upstream, *tensors, *ctx.options, weights
             )
@@ -82,10 +69,9 @@ class RmsNorm(torch.autograd.Function):
         result = _native.rms_norm(
             x, weight, eps, residual, divide, round_first, unit_offset, False, True
         )
-        ctx.direct = result is not NotImplemented
-        if not ctx.direct and residual is None:
+        if result is NotImplemented and residual is None:
             result = below_autograd(torch.ops.ropekit.rms_norm.default, x, weight, *options)
-        elif not ctx.direct:
+        elif result is NotImplemented:
             operator = torch.ops.ropekit.add_rms_norm.default
             result = below_autograd(operator, x, residual, weight, *options)
         ctx.options = eps, unit_offset
@@ -99,14 +85,18 @@ class RmsNorm(torch.autograd.Function):
         needed = ctx.needs_input_grad
         dx, dweight = upstream_sum, None
         if upstream is not None:
-            direct = _direct(ctx, upstream, upstream_sum)
-            run = _native.rms_norm_backward if direct else torch.ops.ropekit.rms_norm_backward
             x, weight = ctx.saved_tensors
             eps, unit_offset = ctx.options
             if x.ndim > 4:  # the kernel follows at most three leading strides
                 x, upstream = x.contiguous(), upstream.contiguous()
                 upstream_sum = None if upstream_sum is None else upstream_sum.contiguous()
-            dx, dweight = run(upstream, upstream_sum, x, weight, eps, unit_offset, needed[2])
+            arguments = upstream, upstream_sum, x, weight, eps, unit_offset, needed[2]
+            if (
+                is_dynamo_compiling()
+                or (gradients := _native.rms_norm_backward(*arguments, True)) is NotImplemented
+            ):
+                gradients = torch.ops.ropekit.rms_norm_backward.default(*arguments)
+            dx, dweight = gradients
         return dx, dx if needed[1] else None, dweight if needed[2] else None, None
 
 

@@ -55,7 +55,13 @@ def split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
         return None, 0.0, NO_NORM
     if not isinstance(norm, Norm):
         raise TypeError(f"{name} must be a ropekit.Norm or None, got {type(norm).__name__}")
-    form = sum(1 << bit for bit, flag in enumerate(_FLAGS) if getattr(norm, flag))
+    form = (
+        (DIVIDE if norm.divide else 0)
+        | (ROUND_BEFORE_WEIGHT if norm.round_before_weight else 0)
+        | (UNIT_OFFSET if norm.unit_offset else 0)
+        | (ACROSS_HEADS if norm.across_heads else 0)
+        | (AFTER_ROTATION if norm.after_rotation else 0)
+    )
     return norm.weight, norm.eps, form
 
 
@@ -89,17 +95,28 @@ def rope_backward(
     tensors: Sequence[Any],
     options: Sequence[Any],
     weight_gradients: bool,
-) -> tuple[Maybe, ...]:
-    arguments: Any = *tensors[:2], *_bundle(tensors[2:], options), *options[5:], weight_gradients
+    guard: bool,
+) -> Any:
+    arguments: Any = (
+        *tensors[:2],
+        *_bundle(tensors[2:], options),
+        *options[5:],
+        weight_gradients,
+        guard,
+    )
     return _native.rope_backward(q_upstream, k_upstream, *arguments)
 
 
 def rope_append(
-    tensors: Sequence[Any], options: Sequence[Any], appended: Sequence[Any], inplace: bool
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    appended: Sequence[Any],
+    inplace: bool,
+    guard: bool,
 ) -> Any:
     v, v_weight, k_cache, v_cache, slots, k_scale, v_scale, v_eps, v_form, layout = appended
     table, positions, q_norm, k_norm = _bundle(tensors[2:], options)
     cache = Cache(k_cache, v_cache, slots, layout=layout, k_scale=k_scale, v_scale=v_scale)
     norms = q_norm, k_norm, join_norm(v_weight, v_eps, v_form)
-    arguments: Any = *tensors[:2], v, table, positions, cache, *norms, *options[5:], inplace, False
+    arguments: Any = *tensors[:2], v, table, positions, cache, *norms, *options[5:], inplace, guard
     return _native.rope_append(*arguments)

@@ -6,6 +6,7 @@ An operator cannot return None, so an output that does not exist is an empty ten
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,14 +37,25 @@ _TENSORS, _END = 9, 19
 
 def _define(
     schema: str,
-    kernel: Callable[..., Any],
+    native: Callable[[tuple[Any, ...], bool], Any],
     fake: Callable[..., Any],
     differentiate: Callable[..., Any] | None = None,
 ) -> None:
+    """`native` takes the arguments and the native module's `guard`."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ropekit, name).default
+    returns_nothing = schema.endswith("-> ()")
+
+    def returned(result: Any) -> Any:
+        return None if returns_nothing else _filled(*result) if type(result) is tuple else result
+
+    def kernel(*arguments: Any) -> Any:
+        return returned(native(arguments, False))
 
     def autograd(*arguments: Any) -> Any:
+        # Plain tensors, as a compiled graph passes, are spared a second dispatch.
+        if (result := native(arguments, True)) is not NotImplemented:
+            return returned(result)
         reverse = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         if not reverse and not _any_tangent(arguments):
             return below_autograd(operator, *arguments)
@@ -66,7 +78,7 @@ def _any_tangent(arguments: tuple[Any, ...]) -> bool:
 
 
 def _filled(*outputs: Any) -> tuple[Tensor, ...]:
-    return tuple(outputs[0].new_empty(0) if output is None else output for output in outputs)
+    return tuple([outputs[0].new_empty(0) if output is None else output for output in outputs])
 
 
 def _like(*tensors: Maybe) -> tuple[Tensor, ...]:
@@ -77,23 +89,19 @@ def _nothing(*arguments: Any) -> None:
     pass
 
 
-def _rope(*arguments: Any) -> tuple[Tensor, ...]:
-    return _filled(*flat.rope(arguments[:_TENSORS], arguments[_TENSORS:], False, False))
+def _rope(inplace: bool, arguments: tuple[Any, ...], guard: bool) -> Any:
+    return flat.rope(arguments[:_TENSORS], arguments[_TENSORS:], inplace, guard)
 
 
-def _rope_inplace(*arguments: Any) -> None:
-    flat.rope(arguments[:_TENSORS], arguments[_TENSORS:], True, False)
-
-
-def _rope_append(*arguments: Any, inplace: bool = False) -> Any:
+def _rope_append(inplace: bool, arguments: tuple[Any, ...], guard: bool) -> Any:
     tensors, options = arguments[:_TENSORS], arguments[_TENSORS:_END]
-    q = flat.rope_append(tensors, options, arguments[_END:], inplace)
-    return None if inplace else q
+    return flat.rope_append(tensors, options, arguments[_END:], inplace, guard)
 
 
-def _rope_backward(q_upstream: Tensor, k_upstream: Maybe, *arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = arguments[:_TENSORS], arguments[_TENSORS:_END]
-    return _filled(*flat.rope_backward(q_upstream, k_upstream, tensors, options, arguments[_END]))
+def _rope_backward(arguments: tuple[Any, ...], guard: bool) -> Any:
+    q_upstream, k_upstream, *rest = arguments
+    tensors, options = rest[:_TENSORS], rest[_TENSORS:_END]
+    return flat.rope_backward(q_upstream, k_upstream, tensors, options, rest[_END], guard)
 
 
 def _fake_rope_backward(
@@ -103,31 +111,32 @@ def _fake_rope_backward(
     return _like(q_upstream if q is None else q, k_upstream if k is None else k, *weights)
 
 
-def _rms_norm(
-    x: Tensor, residual: Maybe, weight: Maybe, *options: Any, inplace: bool = False
-) -> Any:
-    eps, divide, round_first, unit_offset = options
-    result = _native.rms_norm(
-        x, weight, eps, residual, divide, round_first, unit_offset, inplace, False
+def _rms_norm(inplace: bool, arguments: tuple[Any, ...], guard: bool) -> Any:
+    x, residual, weight, eps, divide, round_first, unit_offset = arguments
+    return _native.rms_norm(
+        x, weight, eps, residual, divide, round_first, unit_offset, inplace, guard
     )
-    return None if inplace else result
+
+
+def _rms_norm_backward(arguments: Any, guard: bool) -> Any:
+    return _native.rms_norm_backward(*(*arguments, guard))
 
 
 _define(
     f"rope(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
-    _rope,
+    partial(_rope, False),
     lambda q, k, *rest: _like(q, k),
     lambda *arguments: _filled(*Rope.apply(arguments[_TENSORS:], *arguments[:_TENSORS])),
 )
-_define(f"rope_(Tensor(a!) q, Tensor(b!)? k, {_ROTATION}) -> ()", _rope_inplace, _nothing)
+_define(f"rope_(Tensor(a!) q, Tensor(b!)? k, {_ROTATION}) -> ()", partial(_rope, True), _nothing)
 _define(
     f"rope_append(Tensor q, Tensor k, {_ROTATION}, {_APPEND}) -> Tensor",
-    _rope_append,
+    partial(_rope_append, False),
     lambda q, *rest: torch.empty_like(q),
 )
 _define(
     f"rope_append_(Tensor(a!) q, Tensor k, {_ROTATION}, {_APPEND}) -> ()",
-    lambda *arguments: _rope_append(*arguments, inplace=True),
+    partial(_rope_append, True),
     _nothing,
 )
 _define(
@@ -139,25 +148,25 @@ _define(
 )
 _define(
     f"rms_norm(Tensor x, {_NORM}) -> Tensor",
-    lambda x, *rest: _rms_norm(x, None, *rest),
+    lambda arguments, guard: _rms_norm(False, (arguments[0], None, *arguments[1:]), guard),
     lambda x, *rest: torch.empty_like(x),
     lambda x, weight, *options: RmsNorm.apply(x, None, weight, options),
 )
 _define(
     f"add_rms_norm(Tensor x, Tensor residual, {_NORM}) -> (Tensor, Tensor)",
-    _rms_norm,
+    partial(_rms_norm, False),
     lambda x, residual, *rest: _like(x, residual),
     lambda x, residual, weight, *options: RmsNorm.apply(x, residual, weight, options),
 )
 _define(
     f"rms_norm_(Tensor(a!) x, Tensor(b!)? residual, {_NORM}) -> ()",
-    lambda *arguments: _rms_norm(*arguments, inplace=True),
+    partial(_rms_norm, True),
     _nothing,
 )
 _define(
     "rms_norm_backward(Tensor upstream, Tensor? upstream_sum, Tensor x, Tensor? weight, float eps, "
     "bool unit_offset, bool weight_gradient) -> (Tensor, Tensor)",
-    lambda *arguments: _filled(*_native.rms_norm_backward(*arguments)),
+    _rms_norm_backward,
     lambda upstream, total, x, weight, *options: _like(x, weight if options[-1] else None),
     lambda *arguments: FirstOrderOnly.apply(torch.ops.ropekit.rms_norm_backward, *arguments),
 )

@@ -88,8 +88,10 @@ class _Operator:
     def returned(self, results: list[torch.Tensor]) -> Any:
         return None if self.writes else results if self.several else results[0]
 
-    def kernel(self, *arguments: Any) -> Any:
-        result = _native.run_op(self.name, *self.split(arguments), False)
+    def kernel(self, *arguments: Any, guard: bool = False) -> Any:
+        result = _native.run_op(self.name, *self.split(arguments), guard)
+        if result is NotImplemented:
+            return result
         return self.returned(list(result) if isinstance(result, tuple) else [result])
 
     def fake(self, *arguments: Any) -> Any:
@@ -110,6 +112,8 @@ class _Operator:
         return self.returned(tensors)
 
     def autograd(self, *arguments: Any) -> Any:
+        if (result := self.kernel(*arguments, guard=True)) is not NotImplemented:
+            return result
         operator = getattr(torch.ops.ropekit, self.name).default
         # A predicate's result is bool, which rightly has no gradient.
         tensors = [] if self.name.startswith("is_") else arguments[: len(self.inputs)]

@@ -52,19 +52,19 @@ class Rotation:
     """Holds one table row for each token, for the faster of two forms.
 
     On a GPU each channel takes its partner from a flipped view, which lets Inductor join the norm,
-    the rotation and the store in one kernel. Separate halves are faster on a CPU, and where the
-    result is `reused` by several kernels.
+    the rotation and the store in one kernel. Separate halves are faster on a CPU, and for halves
+    that are rotated `alone`: with no norm before and no cache after.
     """
 
     def __init__(
-        self, cos: Tensor, sin: Tensor, pairing: str = "half", offset: int = 0, reused: bool = False
+        self, cos: Tensor, sin: Tensor, pairing: str = "half", offset: int = 0, alone: bool = False
     ) -> None:
         read, _, written = pairing.partition("_to_")
         self.read_axis, self.written_axis = (
             -2 if x == "half" else -1 for x in (read, written or read)
         )
         self.offset, self.width = offset, 2 * cos.shape[-1]
-        self.flips = cos.device.type in FLIPPING_DEVICES and not reused
+        self.flips = cos.device.type in FLIPPING_DEVICES and not (alone and pairing == "half")
         if self.flips:
             cos, sin = self._join(cos, cos), self._join(-sin, sin)
         self.cos, self.sin = cos.unsqueeze(-2), sin.unsqueeze(-2)

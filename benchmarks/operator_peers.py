@@ -58,7 +58,8 @@ def _rotation(options: dict[str, Any], ids: Tensor | None, cos: Tensor, sin: Ten
         cos, sin = (table[index] * options.get("scale", 1) for table in (cos, sin))
     elif ids is not None:
         cos, sin = cos[ids], sin[ids]
-    return Rotation(cos, sin, "interleaved" if options.get("interleaved") else "half")
+    pairing = "interleaved" if options.get("interleaved") else "half"
+    return Rotation(cos, sin, pairing, alone="input_width" not in options)
 
 
 def _statement(case: Case, x: Tensor, *rest: Tensor) -> partial[Outputs]:

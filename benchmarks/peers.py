@@ -14,18 +14,20 @@ from torch import Tensor
 
 from benchmarks import formulas
 from benchmarks.harness import Call
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.workloads import BLOCK_SIZE, EPS, Buffers, HiddenBuffers, LayerBuffers
 from ropekit import Norm
 from tests.reference import REVERSED_PAIRING
 
 
 def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
     caches, slots = [buffers.cache.k, buffers.cache.v], buffers.slots.view(buffers.leading)
-    index: tuple[Any, ...] = (slots,)
-    if buffers.layer.cache == "paged":
-        caches = [x.flatten(0, 1) for x in caches]
-    else:
+    index: tuple[Any, ...]
+    if buffers.layer.cache != "paged":
         index = slots // caches[0].shape[2], slice(None), slots % caches[0].shape[2]
+    elif buffers.tokens == 1:  # Inductor joins two stores only if they share more than 8 bytes.
+        index = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+    else:
+        caches, index = [x.flatten(0, 1) for x in caches], (slots,)
     return [formulas.Destination(x, index, buffers.cache.k_scale) for x in caches]
 
 
@@ -36,11 +38,12 @@ def _layer(buffers: LayerBuffers) -> partial[Any]:
         pairs = zip(inputs, norms, strict=True)
         saved = [(x, formulas.inverse_rms(x, norm), norm) for x, norm in pairs if norm]
         pairing = REVERSED_PAIRING[layer.pairing]
-        reverse = formulas.Rotation(cos, -sin, pairing, layer.offset, reused=bool(saved))
+        reverse = formulas.Rotation(cos, -sin, pairing, layer.offset, alone=True)
         if saved:
             return partial(formulas.rope_backward, buffers.upstream, saved, reverse)
         return partial(formulas.rope, buffers.upstream, norms, reverse)
-    rotation = formulas.Rotation(cos, sin, layer.pairing, layer.offset)
+    alone = layer.norm is None and not layer.cache
+    rotation = formulas.Rotation(cos, sin, layer.pairing, layer.offset, alone)
     if not layer.cache:
         return partial(formulas.rope, inputs, norms, rotation)
     norms = [*norms, buffers.v_norm]

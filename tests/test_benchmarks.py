@@ -14,13 +14,20 @@ from benchmarks.workloads import Hidden, Layer, assert_near, verify
 TOKENS = 128
 
 
+@pytest.fixture(params=["flipped", "halves"])
+def _either_form(request, device, monkeypatch):
+    monkeypatch.setattr(
+        formulas, "FLIPPING_DEVICES", [device] if request.param == "flipped" else []
+    )
+
+
+@pytest.mark.usefixtures("_either_form")
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_ropekit_and_the_peer_give_the_reference_result(name, device, monkeypatch):
-    buffers = WORKLOADS[name].build(TOKENS, device)
+@pytest.mark.parametrize("tokens", [1, TOKENS])
+def test_ropekit_and_the_peer_give_the_reference_result(name, tokens, device):
+    buffers = WORKLOADS[name].build(tokens, device)
     verify(buffers, buffers.run, exact=True)
-    for flipping in (), (device,):
-        monkeypatch.setattr(formulas, "FLIPPING_DEVICES", flipping)
-        verify(buffers, peers.eager(buffers), exact=False)
+    verify(buffers, peers.eager(buffers), exact=False)
 
 
 def test_a_peer_that_skips_the_cache_is_refused(monkeypatch):
@@ -37,6 +44,7 @@ def test_a_wrong_weight_gradient_is_refused():
         verify(buffers, lambda: (dx, dweight / 2), exact=False)
 
 
+@pytest.mark.usefixtures("_either_form")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_operators_peers_agree_with_them(dtype, device):
     for case in all_cases(70, dtype, device):

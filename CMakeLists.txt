@@ -52,6 +52,11 @@ target_compile_definitions(rk_options INTERFACE RK_WITH_CUDA=${RK_WITH_CUDA})
 target_compile_options(rk_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-strict-aliasing>")
+# GCC clears and copies small structs with `rep` instructions, whose start-up outlasts a short row.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(rk_options INTERFACE
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>")
+endif()
 target_link_options(rk_options INTERFACE
   "$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>")
 if(RK_SANITIZE)

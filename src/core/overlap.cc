@@ -23,8 +23,16 @@ struct Region {
   const View* may_equal;
   int64_t begin;
   int64_t end;
-  int64_t element;
-  std::array<Axis, 4> axes;
+  Sizes sizes;
+
+  int64_t element() const { return size_of(view->dtype); }
+  std::array<Axis, 4> axes() const {
+    const auto axis = [&](int64_t stride, int i) {
+      return Axis{std::abs(stride) * element(), sizes[i] - 1};
+    };
+    return {axis(view->batch, 0), axis(view->token, 1), axis(view->head, 2),
+            axis(view->channel, 3)};
+  }
 };
 
 bool same_elements(const View& a, const View& b) {
@@ -32,13 +40,16 @@ bool same_elements(const View& a, const View& b) {
          a.head == b.head && a.channel == b.channel;
 }
 
+// Each stride must step over all that the smaller ones span.
 bool overlaps_itself(const Region& region) {
-  auto axes = region.axes;
-  std::ranges::sort(axes, {}, &Axis::stride);
-  int64_t span = region.element;
+  const auto axes = region.axes();
   for (const Axis& axis : axes) {
-    if (axis.last > 0 && axis.stride < span) return true;
-    span += axis.stride * axis.last;
+    if (axis.last == 0) continue;
+    int64_t span = region.element();
+    for (const Axis& other : axes) {
+      if (&other != &axis && other.stride <= axis.stride) span += other.stride * other.last;
+    }
+    if (axis.stride < span) return true;
   }
   return false;
 }
@@ -49,9 +60,9 @@ bool overlaps_itself(const Region& region) {
 class Intersection {
  public:
   Intersection(const Region& a, const Region& b) : distance_(b.begin - a.begin) {
-    for (const Axis& axis : a.axes) add(axis.stride, 0, axis.last);
-    for (const Axis& axis : b.axes) add(axis.stride, -axis.last, 0);
-    add(1, 1 - b.element, a.element - 1);
+    for (const Axis& axis : a.axes()) add(axis.stride, 0, axis.last);
+    for (const Axis& axis : b.axes()) add(axis.stride, -axis.last, 0);
+    add(1, 1 - b.element(), a.element() - 1);
   }
 
   // Also true if the search gives up, which takes strides that no slicing produces.
@@ -105,13 +116,13 @@ class Intersection {
 class Regions {
  public:
   void read(const char* name, const View& view, const Sizes& sizes) {
-    if (locate(reads_[read_count_], name, view, sizes)) ++read_count_;
+    if (view && locate(reads_[read_count_], name, view, sizes)) ++read_count_;
   }
 
   void write(const char* name, const View& view, const Sizes& sizes,
              const View* may_equal = nullptr) {
     Region& region = writes_[write_count_];
-    if (!locate(region, name, view, sizes)) return;
+    if (!view || !locate(region, name, view, sizes)) return;
     region.may_equal = may_equal;
     ++write_count_;
   }
@@ -131,26 +142,29 @@ class Regions {
 
  private:
   static bool locate(Region& region, const char* name, const View& view, const Sizes& sizes) {
-    if (!view) return false;
     const Sizes strides = {view.batch, view.token, view.head, view.channel};
+    int64_t below = 0;
+    int64_t above = 1;
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      region.sizes[i] = sizes[i];
+      if (sizes[i] == 0) return false;
+      (strides[i] < 0 ? below : above) += strides[i] * (sizes[i] - 1);
+    }
     region.name = name;
     region.view = &view;
-    region.element = size_of(view.dtype);
-    region.begin = reinterpret_cast<intptr_t>(view.data);
-    region.end = region.begin + region.element;
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      if (sizes[i] == 0) return false;
-      const int64_t stride = strides[i] * region.element;
-      region.axes[i] = {std::abs(stride), sizes[i] - 1};
-      (stride < 0 ? region.begin : region.end) += stride * (sizes[i] - 1);
-    }
+    region.begin = reinterpret_cast<intptr_t>(view.data) + (below * region.element());
+    region.end = reinterpret_cast<intptr_t>(view.data) + (above * region.element());
     return true;
   }
 
   static void require_apart(const Region& out, const Region& other) {
-    if (out.end <= other.begin || other.end <= out.begin) return;
-    require(!Intersection(out, other).possible(), out.name, " overlaps ", other.name,
+    require(out.end <= other.begin || other.end <= out.begin || !intersect(out, other), out.name,
+            " overlaps ", other.name,
             ": an output must be exactly its own input, or share no memory with any argument");
+  }
+
+  [[gnu::noinline]] static bool intersect(const Region& a, const Region& b) {
+    return Intersection(a, b).possible();
   }
 
   std::array<Region, 24> reads_;

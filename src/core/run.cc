@@ -60,7 +60,7 @@ void submit(Pass& pass, DLDevice device, const rk_context& context) {
   }
 }
 
-void run(Pass pass, DLDevice device, const rk_context* optional_context) {
+void run(Pass& pass, DLDevice device, const rk_context* optional_context) {
   const rk_context& context = context_or_default(optional_context);
   reject_overlap(pass);
   require_runnable(pass, device, context);

@@ -9,7 +9,7 @@ namespace rk {
 
 // Drops empty streams, rejects outputs that overlap anything they must not, checks positions and
 // slots that are in host memory, and then runs. `context` may be null.
-void run(Pass pass, DLDevice device, const rk_context* context);
+void run(Pass& pass, DLDevice device, const rk_context* context);
 
 // Likewise for a gradient. Unlike a back end, this takes any norm, or none, on each stream.
 void run(const Backward& backward, DLDevice device, rk_workspace* workspace,

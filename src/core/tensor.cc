@@ -45,19 +45,20 @@ Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(
 
   // Axes of size 0 are left out of the product, so that an empty tensor's other sizes are bounded.
   bool empty = false;
+  int64_t count = 1;
   for (const int64_t extent : shape().sizes) {
-    require(extent >= 0, name, " has a negative size in its shape ", shape());
-    empty |= extent == 0;
-    require(!__builtin_mul_overflow(count_, std::max<int64_t>(extent, 1), &count_) &&
-                count_ <= kMaxElements,
-            name, " has more than 2^52 elements: its shape is ", shape());
+    if (extent <= 0) [[unlikely]] {
+      require(extent == 0, name, " has a negative size in its shape ", shape());
+      empty = true;
+    } else if (__builtin_mul_overflow(count, extent, &count)) {
+      count = INT64_MAX;
+    }
   }
-  if (empty) {
-    count_ = 0;
-    return;
-  }
+  require(count <= kMaxElements, name, " has more than 2^52 elements: its shape is ", shape());
+  count_ = empty ? 0 : count;
+  if (empty) return;
 
-  for (int axis = 0; axis < rank(); ++axis) {
+  for (int axis = 0; tensor->strides != nullptr && axis < rank(); ++axis) {
     int64_t reach = 0;
     require(!__builtin_mul_overflow(stride(axis), size(axis) - 1, &reach) &&
                 reach >= -kMaxElements && reach <= kMaxElements,
@@ -67,12 +68,6 @@ Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(
   require(tensor->byte_offset <= kMaxElements, name, " has a byte offset above 2^52");
   require((reinterpret_cast<uintptr_t>(data()) & (size_of(dtype_) - 1)) == 0, name,
           " must be aligned to its element size, ", size_of(dtype_), " bytes");
-}
-
-int64_t Tensor::dense_stride(int axis) const {
-  int64_t dense = 1;
-  for (int inner = axis + 1; inner < rank(); ++inner) dense *= size(inner);
-  return dense;
 }
 
 const Tensor& Tensor::require_compute_type() const {

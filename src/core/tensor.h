@@ -62,7 +62,11 @@ class Tensor {
   const Tensor& require_like(const Tensor& other) const;  // dtype, device and shape
 
  private:
-  int64_t dense_stride(int axis) const;
+  int64_t dense_stride(int axis) const {
+    int64_t dense = 1;
+    for (int inner = axis + 1; inner < rank(); ++inner) dense *= tensor_->shape[inner];
+    return dense;
+  }
 
   const char* name_;
   const DLTensor* tensor_;

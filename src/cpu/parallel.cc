@@ -28,7 +28,9 @@ class DefaultArithmetic {
 
 #if defined(__x86_64__)
   // <cfenv> would also reload the x87 state, which takes longer than a small call.
-  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK | (saved_ & _MM_EXCEPT_MASK)); }
+  DefaultArithmetic() {
+    if ((saved_ & ~_MM_EXCEPT_MASK) != _MM_MASK_MASK) _mm_setcsr(_MM_MASK_MASK);
+  }
   ~DefaultArithmetic() { _mm_setcsr(saved_); }
 
  private:

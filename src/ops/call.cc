@@ -309,6 +309,6 @@ void Call::forbid_capture(const char* reason) {
   std::snprintf(answer_->capture_reason, sizeof answer_->capture_reason, "%s", reason);
 }
 
-void Call::run(const Pass& pass) const { rk::run(pass, device_, &context_); }
+void Call::run(Pass& pass) const { rk::run(pass, device_, &context_); }
 
 }  // namespace rk::ops

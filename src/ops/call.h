@@ -125,7 +125,7 @@ class Call {
   // Only a query listens.
   void forbid_capture(const char* reason);
 
-  void run(const Pass& pass) const;
+  void run(Pass& pass) const;
 
  private:
   void read_inputs();

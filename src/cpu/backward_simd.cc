@@ -35,8 +35,9 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
          weigh = gradient.weights.of<T, kKind>(row)](int64_t i, auto extent)
             RK_INLINE_LAMBDA { return weigh(load(g, i, extent), i, extent) * load(x, i, extent); };
   };
-  PerRow sums(stream.norm.across_heads);
-  sum_rows<T, kRegular>(tile.rows, stream.width, dense, products_of, sums);
+  PerRow sums;
+  sum_rows<T, kRegular>(tile.rows, stream.width, dense, stream.norm.across_heads, products_of,
+                        sums);
 
   const float count = term_count(stream);
   for_blocks<kRegular>(tile.rows, stream.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
@@ -108,11 +109,12 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
       const bool dense = (stream.rotate || is_dense(upstream)) && is_dense(stream.in) &&
                          is_dense(stream.out) && is_dense(backward.upstream_sum) &&
                          weights[i].dense();
-      for (Tile tile = walk.next_tile(); !tile.rows.empty(); tile = walk.next_tile()) {
-        const Rms rms = measure(stream, tile);
+      for (Tile tile; walk.next_tile(tile);) {
+        Rms rms;
+        measure(stream, tile, rms);
         with_type(pass.dtype(), [&]<typename T>(T) HWY_ATTR {
           take_upstream<T>(stream, upstream, rotator, room, tile);
-          weights[i].with_kind(is_regular(stream.width, dense), [&](auto kind) HWY_ATTR {
+          weights[i].with_kind(dense, [&](auto kind) HWY_ATTR {
             differentiate<T, decltype(kind)::value>(gradient, tile, dense, rms);
           });
         });

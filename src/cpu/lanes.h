@@ -24,7 +24,7 @@ struct Line {
 
 // The extent of an access. A load gives zero in the lanes past it.
 struct Whole {};  // a block of adjacent channels
-struct Tail {     // fewer, but a whole number of TailWords
+struct Tail {     // fewer
   int64_t count;
 };
 struct Part {  // up to a block, at any stride
@@ -32,14 +32,8 @@ struct Part {  // up to a block, at any stride
 };
 
 // Kernels come in two forms. The regular one has no calls in its loops, and takes rows of adjacent
-// channels that end in a Tail. The other takes any row, and is the only one that SSE2 compiles.
+// channels. The other takes any row, and is the only one that SSE2 compiles.
 inline constexpr bool kHasRegular = HWY_TARGET != HWY_SSE2;
-using TailWord = std::conditional_t<HWY_TARGET <= HWY_AVX3, uint16_t, uint64_t>;
-
-// `dense` says that every stride is 1.
-inline bool is_regular(int64_t width, bool dense) {
-  return kHasRegular && dense && width % (sizeof(TailWord) / 2) == 0;
-}
 
 // Calls body(std::true_type) or body(std::false_type).
 template <bool kMayBeTrue = true, typename Body>
@@ -50,9 +44,10 @@ HWY_INLINE auto with_flag(bool flag, const Body& body) {
   return body(std::false_type{});
 }
 
+// `dense` says that every stride is 1.
 template <typename Body>
-HWY_INLINE auto with_form(int64_t width, bool dense, const Body& body) {
-  return with_flag<kHasRegular>(is_regular(width, dense), body);
+HWY_INLINE auto with_form(bool dense, const Body& body) {
+  return with_flag<kHasRegular>(dense, body);
 }
 
 // Calls body(channel, extent) for each block of a row.
@@ -106,7 +101,7 @@ HWY_NOINLINE void copy_strided(Line<T> from, Line<T> to, int64_t count) {
 template <typename T>
 HWY_NOINLINE void copy_channels(const Tile& shared_tile, int64_t begin, int64_t end) {
   const Tile tile = shared_tile;  // which no store can then change
-  if (begin == end || tile.rows[0].from == tile.rows[0].to) return;
+  if (tile.rows[0].from == tile.rows[0].to) return;
   const hn::ScalableTag<hwy::MakeUnsigned<T>> tag;
   using Word = hn::TFromD<decltype(tag)>;
   constexpr int64_t kStep = hn::MaxLanes(tag);
@@ -150,7 +145,8 @@ HWY_INLINE Block load(const T* data) {
   if constexpr (kIsFloat<T>) {
     return {hn::LoadU(kF32, data), hn::LoadU(kF32, data + kLanes)};
   } else if constexpr (kIsBF16<T>) {
-    return unpack<T>(hn::BitCast(kU32, hn::LoadU(kU16, reinterpret_cast<const uint16_t*>(data))));
+    return unpack<T>(
+        in_register(hn::BitCast(kU32, hn::LoadU(kU16, reinterpret_cast<const uint16_t*>(data)))));
   } else {
     return {widen(hn::LoadU(kHalfF16, data)), widen(hn::LoadU(kHalfF16, data + kLanes))};
   }
@@ -180,18 +176,37 @@ HWY_INLINE void store(Block v, Line<T> line, int64_t i, Whole /*extent*/) {
   store(v, line.data + i);
 }
 
-inline constexpr hn::ScalableTag<TailWord> kTailWords;
-
+// The first `count` elements, which are less than a vector.
 template <typename T>
 HWY_INLINE Bits load_first(const T* data, uint64_t count) {
-  const auto* words = reinterpret_cast<const TailWord*>(data);
-  return hn::BitCast(kU32, hn::LoadN(kTailWords, words, count * sizeof(T) / sizeof(TailWord)));
+  using Word = hwy::MakeUnsigned<T>;
+  return hn::BitCast(
+      kU32, hn::LoadN(hn::ScalableTag<Word>(), reinterpret_cast<const Word*>(data), count));
+}
+
+// Without AVX-512 a masked store is slow or missing, so this stores a half, a quarter and so on.
+template <typename Tag>
+HWY_INLINE void store_words(hn::Vec<Tag> v, Tag tag, uint16_t* words, uint64_t count) {
+  if constexpr (HWY_TARGET <= HWY_AVX3) {
+    hn::StoreN(v, tag, words, count);
+  } else if constexpr (hn::MaxLanes(Tag{}) > 1) {
+    constexpr hn::Half<Tag> kHalf;
+    constexpr size_t kCount = hn::MaxLanes(kHalf);
+    auto rest = hn::LowerHalf(kHalf, v);
+    if ((count & kCount) != 0) {
+      hn::StoreU(rest, kHalf, words);
+      if (count % kCount == 0) return;
+      rest = hn::UpperHalf(kHalf, v);
+      words += kCount;
+    }
+    store_words(rest, kHalf, words, count);
+  }
 }
 
 template <typename T>
 HWY_INLINE void store_first(Bits bits, T* data, uint64_t count) {
-  hn::StoreN(hn::BitCast(kTailWords, bits), kTailWords, reinterpret_cast<TailWord*>(data),
-             count * sizeof(T) / sizeof(TailWord));
+  store_words(hn::BitCast(kU16, bits), kU16, reinterpret_cast<uint16_t*>(data),
+              count * (sizeof(T) / 2));
 }
 
 template <typename T>

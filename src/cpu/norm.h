@@ -43,6 +43,13 @@ class Weights {
 
   bool dense() const { return prepared_ != nullptr || is_dense(norm_->weight); }
 
+  // Whether floats() may be used, in an fp32 stream.
+  bool plain() const { return kind_ == WeightKind::kPrepared || kind_ == WeightKind::kOfT; }
+  HWY_INLINE Line<float> floats(const Row& row) const {
+    if (prepared_ != nullptr) return {prepared_ + (row.head * head_stride_)};
+    return line_of<float>(norm_->weight, row);
+  }
+
   // Calls body with a std::integral_constant of the kind.
   template <typename Body>
   HWY_INLINE void with_kind(bool regular, const Body& body) const {
@@ -78,16 +85,28 @@ inline float term_count(const Stream& stream) {
 }
 
 struct Rms {
-  explicit Rms(const Norm& norm) : value(norm.across_heads), inverse(norm.across_heads) {}
-
   PerRow value;
   PerRow inverse;
 };
 
 // Of the tile's `from` rows.
-Rms measure(const Stream& stream, const Tile& tile);
+void measure(const Stream& stream, const Tile& tile, Rms& rms);
 
-void normalise(const Stream& stream, const Extras& extras, const Weights& weights, Tile tile);
+// The norm of one stream, whose tiles it is given in order.
+class Normaliser {
+ public:
+  Normaliser(const Stream& stream, const Share& share, Scratch& scratch)
+      : stream_(&stream), weights_(stream, share, scratch) {}
+
+  const Weights& weights() const { return weights_; }
+  void run(const Extras& extras, Tile& tile);
+
+ private:
+  const Stream* stream_ = nullptr;
+  Weights weights_;
+  Rms rms_;
+  bool ahead_ = false;  // rms_ is already the next tile's
+};
 
 }  // namespace rk::cpu::RK_ISA
 HWY_AFTER_NAMESPACE();

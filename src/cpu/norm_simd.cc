@@ -10,6 +10,7 @@ constexpr int64_t kMostPreparedWeights = 64 * kKi;
 
 // Turns the sums of squares in `rms.value` into the two results.
 void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
+  rms.inverse.reset(rms.value.shared());
   const Vec count = hn::Set(kF32, term_count(stream));
   const Vec eps = hn::Set(kF32, stream.norm.eps);
   for (int64_t i = 0; i < (rms.value.shared() ? 1 : rows); i += kLanes) {
@@ -21,8 +22,8 @@ void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
 
 // This stage only reads, so it fetches the rows that the next one writes.
 template <typename T, bool kRegular, typename ValueOf>
-HWY_NOINLINE Rms measure_values(const Stream& stream, const Tile& tile, bool dense,
-                                const ValueOf value_of) {
+HWY_NOINLINE void measure_values(const Stream& stream, const Tile& tile, bool dense,
+                                 const ValueOf value_of, Rms& rms) {
   const bool fetch = worth_fetching(stream);
   const auto squares_of = [&](const Row& row) RK_INLINE_LAMBDA {
     return [value = value_of(row), to = fetch ? row.to : row.from](int64_t i, auto extent)
@@ -32,10 +33,9 @@ HWY_NOINLINE Rms measure_values(const Stream& stream, const Tile& tile, bool den
                  return x * x;
                };
   };
-  Rms rms(stream.norm);
-  sum_rows<T, kRegular>(tile.rows, stream.width, dense, squares_of, rms.value);
+  sum_rows<T, kRegular>(tile.rows, stream.width, dense, stream.norm.across_heads, squares_of,
+                        rms.value);
   take_roots(stream, std::ssize(tile.rows), rms);
-  return rms;
 }
 
 // ---- Where a row's values come from ----
@@ -75,6 +75,7 @@ struct Added {
     if (sum.data != nullptr) {
       prefetch_along(sum, i);
       store(z, sum, i, extent);
+      if (!kIsFloat<T> && round) return load(sum, i, extent);
     }
     return round ? round_to<T>(z) : z;
   }
@@ -137,16 +138,43 @@ HWY_INLINE auto scaler(const Tile& tile, const Row& row, const Rms& rms, auto di
 }
 
 template <typename T, WeightKind kKind>
+HWY_INLINE auto plain_scaler(const Tile& tile, const Row& row, const Rms& rms, auto divide,
+                             auto round, const Weights& weights) {
+  const Line<T> to{static_cast<T*>(row.to)};
+  return scaler(tile, row, rms, divide, round, Plain<T>{{static_cast<T*>(row.from)}},
+                weights.of<T, kKind>(row), [to](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
+                  store(v, to, i, extent);
+                });
+}
+
+template <typename T, WeightKind kKind>
 HWY_NOINLINE void scale_plain(int64_t width, auto divide, auto round, const Weights weights,
                               const Tile& shared_tile, const Rms& rms) {
   const Tile tile = shared_tile;  // which no store can then change
   for_blocks<true>(tile.rows, width, true, [&](const Row& row) RK_INLINE_LAMBDA {
-    const Line<T> to{static_cast<T*>(row.to)};
-    return scaler(tile, row, rms, divide, round, Plain<T>{{static_cast<T*>(row.from)}},
-                  weights.of<T, kKind>(row),
-                  [to](Block v, int64_t i, auto extent)
-                      RK_INLINE_LAMBDA { store(v, to, i, extent); });
+    return plain_scaler<T, kKind>(tile, row, rms, divide, round, weights);
   });
+}
+
+// Scales a wide row while it sums the next one, which reads and writes memory as steadily as a copy
+// does. `rms` moves on to that row.
+template <typename T, WeightKind kKind>
+HWY_NOINLINE void scale_and_measure(const Stream& stream, auto round, const Weights& weights,
+                                    const Tile& tile, Rms& rms) {
+  const Row& row = tile.rows[0];
+  const Line<T> next{static_cast<T*>(tile.later(row).from)};
+  const Line<T> to{static_cast<T*>(row.to)};
+  const auto scale = plain_scaler<T, kKind>(tile, row, rms, std::false_type{}, round, weights);
+  WideSum sum;
+  sum.add_row<T, true>(stream.width, true, [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+    prefetch_along(next, i);
+    prefetch_along(to, i);
+    const Block x = load(next, i, extent);
+    scale(i, extent);
+    return x * x;
+  });
+  hn::Store(hn::Set(kF32, sum.total()), kF32, rms.value.data());
+  take_roots(stream, 1, rms);
 }
 
 bool is_dense(const Extras& extras) {
@@ -180,9 +208,10 @@ HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, 
   });
 }
 
+// Returns whether `rms` has moved on to the next tile.
 template <typename T>
-void finish(const Stream& stream, const Extras& extras, const Weights& weights, const Tile& tile,
-            const Rms& rms) {
+bool finish(const Stream& stream, const Extras& extras, const Weights& weights, const Tile& tile,
+            Rms& rms) {
   if (extras.inverse_rms) {
     for (size_t r = 0; r < (rms.inverse.shared() ? 1 : tile.rows.size()); ++r) {
       *line_of<float>(extras.inverse_rms, tile.rows[r]).data = rms.inverse[r];
@@ -191,35 +220,46 @@ void finish(const Stream& stream, const Extras& extras, const Weights& weights, 
   const Norm& norm = stream.norm;
   const bool converts = stream.out.dtype != kDType<T> && is_compute_type(stream.out.dtype);
   const bool dense = tile.dense() && weights.dense() && is_dense(extras);
-  weights.with_kind(is_regular(stream.width, dense) && !converts, [&](auto kind) HWY_ATTR {
+  bool moved_on = false;
+  weights.with_kind(dense && !converts, [&](auto kind) HWY_ATTR {
     constexpr WeightKind kKind = decltype(kind)::value;
     if (kKind == WeightKind::kAny || extras.residual || extras.widened) {
       scale_with_extras<T, kKind>(stream, extras, dense, weights, tile, rms);
     } else if constexpr (kKind != WeightKind::kAny) {
       constexpr bool kRounds = !kIsFloat<T> && kKind != WeightKind::kNone;
-      with_flag(norm.divide, [&](auto divide) HWY_ATTR {
-        with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
+      with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
+        moved_on =
+            tile.continues && stream.width > kNarrowWidth && tile.rows.size() == 1 && !norm.divide;
+        if (moved_on) return scale_and_measure<T, kKind>(stream, round, weights, tile, rms);
+        with_flag(norm.divide, [&](auto divide) HWY_ATTR {
           scale_plain<T, kKind>(stream.width, divide, round, weights, tile, rms);
         });
       });
     }
   });
+  return moved_on;
 }
 
 template <typename T>
 void add_and_normalise(const Stream& stream, const Extras& extras, const Weights& weights,
-                       Tile tile) {
+                       Tile& tile) {
   // If the stored sum is what gets normalised, the second reading can be of that alone. If not, it
   // may only be stored then, since it may overwrite one of its own terms.
   const bool reread = extras.sum && (extras.round_sum || kIsFloat<T>);
   const int64_t stride = tile.from_stride;
   const bool dense = stride == 1 && is_dense(extras);
-  const Rms rms = with_form(stream.width, dense, [&](auto regular) HWY_ATTR {
-    return measure_values<T, regular>(stream, tile, dense, [&](const Row& row) RK_INLINE_LAMBDA {
-      return Added<T>(row, stride, extras, reread);
-    });
+  Rms rms;
+  with_form(dense, [&](auto regular) HWY_ATTR {
+    measure_values<T, regular>(
+        stream, tile, dense,
+        [&](const Row& row) RK_INLINE_LAMBDA { return Added<T>(row, stride, extras, reread); },
+        rms);
   });
-  if (!reread) return finish<T>(stream, extras, weights, tile, rms);
+  tile.continues = false;
+  if (!reread) {
+    finish<T>(stream, extras, weights, tile, rms);
+    return;
+  }
   for (Row& row : tile.rows) row.from = line_of<T>(extras.sum, row).data;
   tile.from_stride = extras.sum.channel;
   finish<T>(stream, {.widened = extras.widened, .inverse_rms = extras.inverse_rms}, weights, tile,
@@ -256,22 +296,24 @@ Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : n
   head_stride_ = heads == 1 ? 0 : padded;
 }
 
-Rms measure(const Stream& stream, const Tile& tile) {
+void measure(const Stream& stream, const Tile& tile, Rms& rms) {
   const int64_t stride = tile.from_stride;
-  return with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
-    return with_form(stream.width, stride == 1, [&](auto regular) HWY_ATTR {
-      return measure_values<T, regular>(stream, tile, stride == 1,
-                                        [stride](const Row& row) RK_INLINE_LAMBDA {
-                                          return Plain<T>{{static_cast<T*>(row.from), stride}};
-                                        });
+  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    const auto value_of = [stride](const Row& row) RK_INLINE_LAMBDA {
+      return Plain<T>{{static_cast<T*>(row.from), stride}};
+    };
+    with_form(stride == 1, [&](auto regular) HWY_ATTR {
+      measure_values<T, regular>(stream, tile, stride == 1, value_of, rms);
     });
   });
 }
 
-void normalise(const Stream& stream, const Extras& extras, const Weights& weights, Tile tile) {
+void Normaliser::run(const Extras& extras, Tile& tile) {
+  const Stream& stream = *stream_;
   with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
-    if (extras.residual) return add_and_normalise<T>(stream, extras, weights, tile);
-    finish<T>(stream, extras, weights, tile, measure(stream, tile));
+    if (extras.residual) return add_and_normalise<T>(stream, extras, weights_, tile);
+    if (!ahead_) measure(stream, tile, rms_);
+    ahead_ = finish<T>(stream, extras, weights_, tile, rms_);
   });
 }
 

@@ -1,5 +1,6 @@
 // One task's share of a pass. Every stage rounds to T, so the stages can hand a tile on in the
 // output's own memory, or in scratch where the output is fp8.
+#include <optional>
 #include <utility>
 
 #include "cpu/lanes.h"
@@ -68,15 +69,14 @@ HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
 
 class StreamStages {
  public:
-  StreamStages() = default;
   StreamStages(const Stream& stream, const Share& share, Scratch& scratch)
-      : stream_(&stream), weights_(stream, share, scratch) {
+      : stream_(&stream), norm_(stream, share, scratch) {
     if (stream.out.dtype == DType::kFloat8E4M3FN && (stream.norm || stream.rotate)) {
       between_ = scratch.take<std::byte>(tile_bytes(stream));
     }
   }
 
-  void run(const Extras& extras, const Rotator& rotator, Tile tile) const {
+  void run(const Extras& extras, const Rotator& rotator, Tile& tile) {
     const Stream& stream = *stream_;
     if (between_ != nullptr) {
       const int64_t row_bytes = whole_blocks(stream.width) * element_size(stream.in);
@@ -85,19 +85,22 @@ class StreamStages {
       tile.to_stride = 1;
     }
     bool started = false;
-    const auto next_stage = [&]() -> const Tile& {
+    const auto next_stage = [&]() -> Tile& {
       if (std::exchange(started, true)) tile.advance();
       return tile;
     };
     const NormStage stage = stream.norm.stage;
-    if (stage == NormStage::kBeforeRotation) normalise(stream, extras, weights_, next_stage());
-    if (stream.rotate) rotator.rotate(stream, next_stage());
-    if (stage == NormStage::kAfterRotation) normalise(stream, extras, weights_, next_stage());
+    if (rotator.can_normalise(stream, norm_.weights())) {
+      rotator.normalise_and_rotate(stream, norm_.weights(), next_stage());
+    } else {
+      if (stage == NormStage::kBeforeRotation) norm_.run(extras, next_stage());
+      if (stream.rotate) rotator.rotate(stream, next_stage());
+    }
+    if (stage == NormStage::kAfterRotation) norm_.run(extras, next_stage());
     with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
       if (stream.out.dtype == DType::kFloat8E4M3FN) {
         const bool dense = next_stage().from_stride == 1 && is_dense(stream.out);
-        with_form(stream.width, dense,
-                  [&](auto regular) HWY_ATTR { quantise<T, regular>(stream, tile, dense); });
+        with_form(dense, [&](auto regular) HWY_ATTR { quantise<T, regular>(stream, tile, dense); });
       } else if (!started) {
         copy_channels<T>(tile, 0, stream.width);
       }
@@ -106,7 +109,7 @@ class StreamStages {
 
  private:
   const Stream* stream_ = nullptr;
-  Weights weights_;
+  Normaliser norm_;
   std::byte* between_ = nullptr;
 };
 
@@ -116,15 +119,13 @@ void run_share(const Pass& pass, const Share& share) {
   Scratch scratch;
   Rotator rotator(pass, scratch);
   Walk walk(pass, share, rotator.table_floats(), scratch);
-  StreamStages stages[kMaxStreams];
-  for (int i = 0; i < pass.stream_count; ++i) stages[i] = {pass.streams[i], share, scratch};
+  std::optional<StreamStages> stages[kMaxStreams];
+  for (int i = 0; i < pass.stream_count; ++i) stages[i].emplace(pass.streams[i], share, scratch);
   for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
     rotator.prepare(places);
     for (int i = 0; i < pass.stream_count; ++i) {
       walk.begin(pass.streams[i]);
-      for (Tile tile = walk.next_tile(); !tile.rows.empty(); tile = walk.next_tile()) {
-        stages[i].run(pass.extras, rotator, tile);
-      }
+      for (Tile tile; walk.next_tile(tile);) stages[i]->run(pass.extras, rotator, tile);
     }
   }
 }

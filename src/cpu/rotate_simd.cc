@@ -124,8 +124,8 @@ void choose_and_prepare_tables(const Pass& pass, std::span<const Place> places, 
   const Rotation& rotation = pass.rotation;
   auto* kernel = prepare_tables<T, kInterleaved, AnyTableRow<T, Order>>;
   if constexpr (kHasRegular) {
-    if (is_regular(rotation.pairs, is_dense(rotation.cos) && is_dense(rotation.sin)) &&
-        axes == nullptr && rotation.scale == 1) {
+    if (is_dense(rotation.cos) && is_dense(rotation.sin) && axes == nullptr &&
+        rotation.scale == 1) {
       if (rotation.cos.dtype == kDType<T>) {
         kernel = prepare_tables<T, kInterleaved, TableRow<T, Order, T>>;
       } else if (rotation.cos.dtype == DType::kFloat32) {
@@ -151,54 +151,67 @@ struct Arithmetic {
   }
 };
 
-// Rotates channels [offset, offset + 2 * pairs) of each row.
-template <typename T, Rounding kRounding, bool kInterleaved, bool kRegular>
+// Rotates channels [offset, offset + 2 * pairs) of each row. scale_of(row) gives a function of
+// (block, channel, extent) that each block goes through first.
+template <typename T, Rounding kRounding, bool kInterleaved, bool kFullWidth, bool kRegular>
 HWY_NOINLINE void rotate_rows(const Tile& shared_tile, int64_t offset, int64_t pairs,
-                              bool full_width) {
+                              const auto& scale_of) {
   const Tile tile = shared_tile;  // which no store can then change
   using Math = Arithmetic<T, kRounding>;
   const int64_t from_stride = kRegular ? 1 : tile.from_stride;
   const int64_t to_stride = kRegular ? 1 : tile.to_stride;
   const bool dense = tile.dense();
-  const int64_t second = full_width ? 2 * kBlock : 0;
-  const int64_t floats_per_pair = full_width ? 4 : 2;
   const auto rotation_of = [&](const Row& row) RK_INLINE_LAMBDA {
     const Line<T> from = Line<T>{static_cast<T*>(row.from), from_stride} + offset;
     const Line<T> to = Line<T>{static_cast<T*>(row.to), to_stride} + offset;
     const void* later_from = tile.later(row).from;
     const void* later_to = tile.later(row).to;
     const float* table = row.place->table;
+    const auto scale = scale_of(row);
     return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
       constexpr int kBlocks = kInterleaved ? 1 : 2;
       prefetch<T, kBlocks * kBlock>(later_from, offset + (kBlocks * i));
       prefetch<T, kBlocks * kBlock>(later_to, offset + (kBlocks * i));
-      const Block a = load(from, i, extent);
-      const float* first = table + (i * (kInterleaved ? 2 : floats_per_pair));
+      const Block a = in_register(scale(load(from, i, extent), i, extent));
+      const float* factors = table + (i * (kFullWidth ? 4 : 2));
       if constexpr (kInterleaved) {
-        const Block y = Math::product(a, load(first)) +
-                        Math::product(swap_neighbours<T>(a), load(first + kBlock));
+        const Block y = Math::product(a, load(factors)) +
+                        Math::product(swap_neighbours<T>(a), load(factors + kBlock));
         store(Math::result(y), to, i, extent);
       } else {
-        const Block b = load(from + pairs, i, extent);
-        const Block new_a = Math::product(a, load(first)) - Math::product(b, load(first + kBlock));
-        const Block new_b = Math::product(b, load(first + second)) +
-                            Math::product(a, load(first + second + kBlock));
-        store(Math::result(new_a), to, i, extent);
-        store(Math::result(new_b), to + pairs, i, extent);
+        const Block b = in_register(scale(load(from + pairs, i, extent), pairs + i, extent));
+        const Block cos_a = in_register(load(factors));
+        const Block sin_a = in_register(load(factors + kBlock));
+        const Block cos_b = kFullWidth ? load(factors + (2 * kBlock)) : cos_a;
+        const Block sin_b = kFullWidth ? load(factors + (3 * kBlock)) : sin_a;
+        store(Math::result(Math::product(a, cos_a) - Math::product(b, sin_a)), to, i, extent);
+        store(Math::result(Math::product(b, cos_b) + Math::product(a, sin_b)), to + pairs, i,
+              extent);
       }
     };
   };
   for_blocks<kRegular>(tile.rows, kInterleaved ? 2 * pairs : pairs, dense, rotation_of);
 }
 
+template <typename T, Rounding kRounding, bool kRegular>
+HWY_INLINE void choose_pairing(const Rotation& rotation, const Tile& tile, int64_t offset,
+                               const auto& scale_of) {
+  const int64_t pairs = rotation.pairs;
+  if (rotation.write_interleaved) {
+    return rotate_rows<T, kRounding, true, false, kRegular>(tile, offset, pairs, scale_of);
+  }
+  with_flag(rotation.full_width, [&](auto full_width) HWY_ATTR {
+    rotate_rows<T, kRounding, false, full_width, kRegular>(tile, offset, pairs, scale_of);
+  });
+}
+
 template <typename T, Rounding kRounding>
 void choose_and_rotate_rows(const Rotation& rotation, const Tile& tile, int64_t offset) {
-  const int64_t pairs = rotation.pairs;
-  with_flag(rotation.write_interleaved, [&](auto interleaved) HWY_ATTR {
-    with_form(interleaved ? 2 * pairs : pairs, tile.dense(), [&](auto regular) HWY_ATTR {
-      rotate_rows<T, kRounding, decltype(interleaved)::value, regular>(tile, offset, pairs,
-                                                                       rotation.full_width);
-    });
+  const auto unscaled = [](const Row&) RK_INLINE_LAMBDA {
+    return [](Block v, int64_t, auto) RK_INLINE_LAMBDA { return v; };
+  };
+  with_form(tile.dense(), [&](auto regular) HWY_ATTR {
+    choose_pairing<T, kRounding, regular>(rotation, tile, offset, unscaled);
   });
 }
 
@@ -246,12 +259,12 @@ void rotate_all(const Rotation& rotation, const Tile& tile, int64_t offset) {
 }
 
 template <typename T>
-void rotate_tile(const Rotation& rotation, const Stream& stream, Tile tile, T* room,
+void rotate_tile(const Rotation& rotation, const Stream& stream, Tile& tile, T* room,
                  bool any_kept) {
   const int64_t begin = stream.offset;
   const int64_t end = begin + (int64_t{2} * rotation.pairs);
-  copy_channels<T>(tile, 0, begin);
-  copy_channels<T>(tile, end, stream.width);
+  if (begin > 0) copy_channels<T>(tile, 0, begin);
+  if (end < stream.width) copy_channels<T>(tile, end, stream.width);
   if (room != nullptr) {
     for (Row& row : tile.rows) {
       const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
@@ -275,14 +288,12 @@ void rotate_tile(const Rotation& rotation, const Stream& stream, Tile tile, T* r
 
 Rotator::Rotator(const Pass& pass, Scratch& scratch) : pass_(pass) {
   const int pairs = pass.rotation.pairs;
-  if (pass.rotation.read_interleaved != pass.rotation.write_interleaved) {
-    int64_t bytes = 0;
-    for (int i = 0; i < pass.stream_count; ++i) {
-      const Stream& stream = pass.streams[i];
-      if (stream.rotate) bytes = std::max(bytes, tile_bytes(stream));
-    }
-    regrouped_ = scratch.take<std::byte>(bytes);
+  int64_t bytes = 0;
+  for (int i = 0; i < pass.stream_count; ++i) {
+    const Stream& stream = pass.streams[i];
+    if (regroups(pass, stream)) bytes = std::max(bytes, tile_bytes(stream));
   }
+  if (bytes != 0) regrouped_ = scratch.take<std::byte>(bytes);
   if (pass.positions.axes > 1) {
     axes_ = scratch.take<float>(whole_blocks(pairs));
     for (int j = 0; j < whole_blocks(pairs); ++j) {
@@ -307,10 +318,32 @@ void Rotator::prepare(std::span<const Place> places) {
   });
 }
 
-void Rotator::rotate(const Stream& stream, const Tile& tile) const {
+void Rotator::rotate(const Stream& stream, Tile& tile) const {
   with_type(pass_.dtype(), [&]<typename T>(T) HWY_ATTR {
     rotate_tile(pass_.rotation, stream, tile, static_cast<T*>(regrouped_), any_kept_);
   });
+}
+
+bool Rotator::can_normalise(const Stream& stream, const Weights& weights) const {
+  const Extras& extras = pass_.extras;
+  return kHasRegular && stream.in.dtype == DType::kFloat32 &&
+         stream.norm.stage == NormStage::kBeforeRotation && stream.rotate &&
+         stream.width == 2 * pass_.rotation.pairs && !stream.norm.divide && weights.plain() &&
+         is_dense(stream.in) && is_dense(stream.out) && !extras.widened &&
+         !regroups(pass_, stream) && !any_kept_;
+}
+
+void Rotator::normalise_and_rotate(const Stream& stream, const Weights& weights,
+                                   const Tile& tile) const {
+  Rms rms;
+  measure(stream, tile, rms);
+  const auto scale_of = [&](const Row& row) RK_INLINE_LAMBDA {
+    return [inverse = splat(rms.inverse[&row - tile.rows.data()]), weight = weights.floats(row)](
+               Block v, int64_t i, auto extent)
+               RK_INLINE_LAMBDA { return (v * inverse) * load(weight, i, extent); };
+  };
+  if constexpr (kHasRegular)
+    choose_pairing<float, Rounding::kFp32, true>(pass_.rotation, tile, 0, scale_of);
 }
 
 }  // namespace rk::cpu::RK_ISA

@@ -55,11 +55,11 @@ HWY_INLINE Block fold(int64_t begin, int64_t end, bool dense, const Term& term) 
     if (begin + whole < end) last = term(begin + whole, Tail{end - begin - whole});
     HWY_UNROLL(8)
     for (int i = 0; i < kPartialBlocks; ++i) {
-      if (i + 1 == kPartialBlocks || i * kBlock == whole) {
+      if (i + 1 < kPartialBlocks && i * kBlock < whole) {
+        partials[i] = partials[i] + term(begin + (i * kBlock), Whole{});
+      } else if (i * kBlock == whole) {
         partials[i] = partials[i] + last;
-        break;
       }
-      partials[i] = partials[i] + term(begin + (i * kBlock), Whole{});
     }
   }
   return {fold_half<T>(partials), fold_half<T>(partials + (kPartialBlocks / 2))};
@@ -90,10 +90,21 @@ class Folds {
     } else {
       const Block a = merge<2 * kStep>(first);
       const Block b = merge<2 * kStep>(first + kStep);
-      const Block low = zip<float>(a.first, b.first);
-      const Block high = zip<float>(a.second, b.second);
-      return {low.first + low.second, high.first + high.second};
+      return {merge<kStep>(a.first, b.first), merge<kStep>(a.second, b.second)};
     }
+  }
+
+  template <int kStep>
+  static HWY_INLINE Vec merge(Vec a, Vec b) {
+#if HWY_TARGET == HWY_AVX2
+    // Shuffles across the middle are slow, so rows 0 to 3 keep to one half and the rest to the
+    // other.
+    if (kStep == 4) return hn::ConcatUpperLower(kF32, b, a) + hn::ConcatLowerUpper(kF32, b, a);
+    return hn::InterleaveLower(kF32, a, b) + hn::InterleaveUpper(kF32, a, b);
+#else
+    const Block both = zip<float>(a, b);
+    return both.first + both.second;
+#endif
   }
 
   HWY_ALIGN float rows_[kLanes][kBlock];
@@ -125,6 +136,13 @@ class WideSum {
   HWY_INLINE void add(Block segment) {
     folds_.add(segment);
     if (folds_.full()) flush();
+  }
+
+  template <typename T, bool kRegular, typename Term>
+  HWY_INLINE void add_row(int64_t width, bool dense, const Term& term) {
+    for (int64_t i = 0; i < width; i += kSegment) {
+      add(fold<T, kRegular>(i, std::min(i + kSegment, width), dense, term));
+    }
   }
 
   float total() {
@@ -182,36 +200,32 @@ HWY_NOINLINE float sum_across(std::span<const Row> rows, int64_t width, bool den
 // One value for each row of a tile, or one for all of them.
 class PerRow {
  public:
-  explicit PerRow(bool shared) : mask_(shared ? 0 : SIZE_MAX) {}
+  // Returns where to put them. They are put and worked on by whole vectors.
+  HWY_INLINE float* reset(bool shared) {
+    mask_ = shared ? 0 : SIZE_MAX;
+    return values_;
+  }
 
   bool shared() const { return mask_ == 0; }
   float* data() { return values_; }
   float operator[](size_t row) const { return values_[row & mask_]; }
 
  private:
-  HWY_ALIGN float values_[kTileRows] = {};
-  size_t mask_;
+  HWY_ALIGN float values_[kTileRows];
+  size_t mask_ = 0;
 };
 
 template <typename T, bool kRegular, typename TermOf>
-HWY_INLINE void sum_rows(std::span<const Row> rows, int64_t width, bool dense,
+HWY_INLINE void sum_rows(std::span<const Row> rows, int64_t width, bool dense, bool across,
                          const TermOf& term_of, PerRow& result) {
-  float* sums = result.data();
-  if (result.shared() && rows.size() > 1 &&
-      (width % kSegment != 0 || width * std::ssize(rows) <= kNarrowWidth)) {
-    *sums = sum_across<T, kRegular>(rows, width, dense, term_of);
-  } else if (width > kNarrowWidth || (result.shared() && rows.size() > 1)) {
-    const size_t rows_in_sum = result.shared() ? rows.size() : 1;
-    for (size_t first = 0; first < rows.size(); first += rows_in_sum) {
-      WideSum sum;
-      for (const Row& row : rows.subspan(first, rows_in_sum)) {
-        const auto term = term_of(row);
-        for (int64_t i = 0; i < width; i += kSegment) {
-          sum.add(fold<T, kRegular>(i, std::min(i + kSegment, width), dense, term));
-        }
-      }
-      *sums++ = sum.total();
-    }
+  float* sums = result.reset(across);
+  const bool joined = across && rows.size() > 1;
+  if (joined && (width % kSegment != 0 || width * std::ssize(rows) <= kNarrowWidth)) {
+    hn::Store(hn::Set(kF32, sum_across<T, kRegular>(rows, width, dense, term_of)), kF32, sums);
+  } else if (joined || width > kNarrowWidth) {
+    WideSum sum;  // a wide row is a tile by itself
+    for (const Row& row : rows) sum.add_row<T, kRegular>(width, dense, term_of(row));
+    hn::Store(hn::Set(kF32, sum.total()), kF32, sums);
   } else {
     Folds folds;
     for (size_t first = 0; first < rows.size(); first += kLanes) {

@@ -12,6 +12,8 @@ constexpr int64_t kTileBytes = 4 * kKi;
 constexpr int64_t kTableFloats = 4 * kKi;
 constexpr int64_t kMostPlaces = 32;
 
+static_assert(kTileBytes / 4 <= kNarrowWidth, "the sums take a wide row for a whole tile");
+
 // By way of an integer, since the result may lie outside the tensor.
 void* element_at(const View& view, void* base, int64_t offset) {
   const auto bytes = static_cast<uintptr_t>(offset) * element_size(view);
@@ -93,31 +95,33 @@ void Walk::begin(const Stream& stream) {
   upcoming_ = list(rows_);
 }
 
-Tile Walk::next_tile() {
+bool Walk::next_tile(Tile& tile) {
+  const int64_t count = upcoming_;
+  if (count == 0) return false;
   const View& in = stream_->in;
   const View& out = stream_->out;
-  Tile tile{upcoming_, in.channel, out.channel};
-  if (upcoming_.empty()) return tile;
+  tile = {{rows_, static_cast<size_t>(count)}, in.channel, out.channel};
   std::swap(rows_, other_rows_);
-  std::span<Row> later = upcoming_ = list(rows_);
-  if (!worth_fetching(*stream_)) return tile;
-  if (later.empty()) {
-    if (share_.tokens.begin == share_.tokens.end) return tile;
+  int64_t later = upcoming_ = list(rows_);
+  if (!worth_fetching(*stream_)) return true;
+  if (later == 0) {
+    if (share_.tokens.begin == share_.tokens.end) return true;
     // The next tokens are not located yet, but most likely follow these.
     token_ = 0;
     head_ = heads_.begin;
     later = list(rows_);
-    for (Row& row : later) {
+    for (Row& row : std::span(rows_, later)) {
       row.from = element_at(in, row.from, std::ssize(places_) * in.token);
       if (!stream_->to_cache) row.to = element_at(out, row.to, std::ssize(places_) * out.token);
     }
   }
-  for (size_t i = later.size(); i < tile.rows.size(); ++i) rows_[i] = tile.rows[i];
+  for (int64_t i = later; i < count; ++i) rows_[i] = other_rows_[i];
   tile.distance = rows_ - other_rows_;
-  return tile;
+  tile.continues = upcoming_ != 0;
+  return true;
 }
 
-std::span<Row> Walk::list(Row* rows) {
+int64_t Walk::list(Row* rows) {
   const Stream& stream = *stream_;
   const int64_t in_step = stream.in.head * element_size(stream.in);
   const int64_t out_step = stream.out.head * element_size(stream.out);
@@ -151,7 +155,7 @@ std::span<Row> Walk::list(Row* rows) {
       }
     }
   }
-  return {rows, row};
+  return row - rows;
 }
 
 }  // namespace rk::cpu

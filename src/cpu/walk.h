@@ -63,7 +63,8 @@ struct Tile {
   std::span<Row> rows;
   int64_t from_stride = 1;  // between channels
   int64_t to_stride = 1;
-  int64_t distance = 0;  // from each row to its later one
+  int64_t distance = 0;    // from each row to its later one
+  bool continues = false;  // the later rows' `from` is what this stage gets next
 
   // The row that is worked on one tile later, whose memory is worth fetching now. It need not
   // exist.
@@ -74,6 +75,7 @@ struct Tile {
   void advance() {
     for (Row& row : rows) row.from = row.to;
     from_stride = to_stride;
+    continues = false;
   }
 };
 
@@ -95,12 +97,13 @@ class Walk {
 
   // Starts on one stream of those tokens.
   void begin(const Stream& stream);
-  // Its rows go from the stream's `in` to its `out`. They are empty at the end.
-  Tile next_tile();
+  // Its rows go from the stream's `in` to its `out`. False at the end. Tiles are never copied: a
+  // wide load of their narrow stores would wait for every store before them.
+  bool next_tile(Tile& tile);
 
  private:
-  // Lists the stream's next rows.
-  std::span<Row> list(Row* rows);
+  // Lists the stream's next rows, and returns their count.
+  int64_t list(Row* rows);
 
   const Pass& pass_;
   Share share_;
@@ -116,7 +119,7 @@ class Walk {
   std::span<Row> firsts_;
   Interval heads_;
   int64_t capacity_ = 0;
-  std::span<Row> upcoming_;
+  int64_t upcoming_ = 0;  // how many rows are listed in rows_
   bool head_major_ = false;
   int64_t token_ = 0;
   int64_t head_ = 0;

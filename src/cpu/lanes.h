@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <type_traits>
 
@@ -31,8 +32,8 @@ struct Part {  // up to a block, at any stride
   int64_t count;
 };
 
-// Kernels come in two forms. The regular one has no calls in its loops, and takes rows of adjacent
-// channels. The other takes any row, and is the only one that SSE2 compiles.
+// Kernels come in two forms. The regular one has no calls in its block loops, and takes rows of
+// adjacent channels. The other takes any row, and is the only one that SSE2 compiles.
 inline constexpr bool kHasRegular = HWY_TARGET != HWY_SSE2;
 
 // Calls body(std::true_type) or body(std::false_type).
@@ -64,11 +65,15 @@ HWY_INLINE void for_blocks(int64_t width, bool dense, const Body& body) {
 
 // The same for every row of a tile, with the body that body_of(row) gives. The tails come last,
 // since a masked store delays any load within its whole width, as the next row's first would be.
-template <bool kRegular, typename BodyOf>
+// also(row) is called once for each row, on the way.
+template <bool kRegular, typename BodyOf, typename Also = std::identity>
 HWY_INLINE void for_blocks(std::span<const Row> rows, int64_t width, bool dense,
-                           const BodyOf& body_of) {
+                           const BodyOf& body_of, const Also& also = {}) {
   const int64_t first = kRegular ? blocks_within(width) : width;
-  for (const Row& row : rows) for_blocks<kRegular>(first, dense, body_of(row));
+  for (const Row& row : rows) {
+    for_blocks<kRegular>(first, dense, body_of(row));
+    static_cast<void>(also(row));
+  }
   if constexpr (kRegular) {
     if (first == width) return;
     for (const Row& row : rows) body_of(row)(first, Tail{width - first});
@@ -97,31 +102,34 @@ HWY_NOINLINE void copy_strided(Line<T> from, Line<T> to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to.data[i * to.stride] = from.data[i * from.stride];
 }
 
-// Copies channels [begin, end) of each row, unless the tile is in place.
+// Copies channels [begin, end) of one of the tile's rows.
+template <typename T>
+HWY_INLINE void copy_channels(const Tile& tile, const Row& row, int64_t begin, int64_t end) {
+  const hn::ScalableTag<hwy::MakeUnsigned<T>> tag;
+  using Word = hn::TFromD<decltype(tag)>;
+  constexpr int64_t kStep = hn::MaxLanes(tag);
+  const Line<Word> from{static_cast<Word*>(row.from), tile.from_stride};
+  const Line<Word> to{static_cast<Word*>(row.to), tile.to_stride};
+  if (HWY_UNLIKELY(!tile.dense() || end - begin < kStep)) {
+    return copy_strided(from + begin, to + begin, end - begin);
+  }
+  const void* later_from = tile.later(row).from;
+  const void* later_to = tile.later(row).to;
+  const auto copy_at = [&](int64_t i) RK_INLINE_LAMBDA {
+    prefetch<T, kStep>(later_from, i);
+    prefetch<T, kStep>(later_to, i);
+    hn::StoreU(hn::LoadU(tag, from.data + i), tag, to.data + i);
+  };
+  for (int64_t i = begin; i < end - kStep; i += kStep) copy_at(i);
+  copy_at(end - kStep);  // which may overlap the one before
+}
+
+// The same for each row, unless the tile is in place.
 template <typename T>
 HWY_NOINLINE void copy_channels(const Tile& shared_tile, int64_t begin, int64_t end) {
   const Tile tile = shared_tile;  // which no store can then change
   if (tile.rows[0].from == tile.rows[0].to) return;
-  const hn::ScalableTag<hwy::MakeUnsigned<T>> tag;
-  using Word = hn::TFromD<decltype(tag)>;
-  constexpr int64_t kStep = hn::MaxLanes(tag);
-  for (const Row& row : tile.rows) {
-    const Line<Word> from{static_cast<Word*>(row.from), tile.from_stride};
-    const Line<Word> to{static_cast<Word*>(row.to), tile.to_stride};
-    if (HWY_UNLIKELY(!tile.dense() || end - begin < kStep)) {
-      copy_strided(from + begin, to + begin, end - begin);
-      continue;
-    }
-    const void* later_from = tile.later(row).from;
-    const void* later_to = tile.later(row).to;
-    const auto copy_at = [&](int64_t i) RK_INLINE_LAMBDA {
-      prefetch<T, kStep>(later_from, i);
-      prefetch<T, kStep>(later_to, i);
-      hn::StoreU(hn::LoadU(tag, from.data + i), tag, to.data + i);
-    };
-    for (int64_t i = begin; i < end - kStep; i += kStep) copy_at(i);
-    copy_at(end - kStep);  // which may overlap the one before
-  }
+  for (const Row& row : tile.rows) copy_channels<T>(tile, row, begin, end);
 }
 
 template <typename T>

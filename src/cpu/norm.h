@@ -95,6 +95,7 @@ void measure(const Stream& stream, const Tile& tile, Rms& rms);
 // The norm of one stream, whose tiles it is given in order.
 class Normaliser {
  public:
+  Normaliser() = default;
   Normaliser(const Stream& stream, const Share& share, Scratch& scratch)
       : stream_(&stream), weights_(stream, share, scratch) {}
 

@@ -1,6 +1,6 @@
 // One task's share of a pass. Every stage rounds to T, so the stages can hand a tile on in the
 // output's own memory, or in scratch where the output is fp8.
-#include <optional>
+#include <memory>
 #include <utility>
 
 #include "cpu/lanes.h"
@@ -67,8 +67,17 @@ HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
   }
 }
 
+// A rotation from one unbroken fp32 array to another waits only for memory. On Zen 3 the hardware
+// prefetches that faster alone; the Xeons that run AVX-512 need the help.
+bool is_left_to_hardware(const Stream& stream) {
+  return HWY_TARGET == HWY_AVX2 && stream.in.dtype == DType::kFloat32 && !stream.norm &&
+         !stream.to_cache && stream.in.data != stream.out.data && stream.in.head == stream.width &&
+         stream.out.head == stream.width;
+}
+
 class StreamStages {
  public:
+  StreamStages() = default;
   StreamStages(const Stream& stream, const Share& share, Scratch& scratch)
       : stream_(&stream), norm_(stream, share, scratch) {
     if (stream.out.dtype == DType::kFloat8E4M3FN && (stream.norm || stream.rotate)) {
@@ -78,6 +87,7 @@ class StreamStages {
 
   void run(const Extras& extras, const Rotator& rotator, Tile& tile) {
     const Stream& stream = *stream_;
+    if (is_left_to_hardware(stream)) tile.distance = 0;
     if (between_ != nullptr) {
       const int64_t row_bytes = whole_blocks(stream.width) * element_size(stream.in);
       std::byte* next = between_;
@@ -119,13 +129,14 @@ void run_share(const Pass& pass, const Share& share) {
   Scratch scratch;
   Rotator rotator(pass, scratch);
   Walk walk(pass, share, rotator.table_floats(), scratch);
-  std::optional<StreamStages> stages[kMaxStreams];
-  for (int i = 0; i < pass.stream_count; ++i) stages[i].emplace(pass.streams[i], share, scratch);
+  StreamStages stages[kMaxStreams];
+  for (int i = 0; i < pass.stream_count; ++i)
+    std::construct_at(stages + i, pass.streams[i], share, scratch);
   for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
     rotator.prepare(places);
     for (int i = 0; i < pass.stream_count; ++i) {
       walk.begin(pass.streams[i]);
-      for (Tile tile; walk.next_tile(tile);) stages[i]->run(pass.extras, rotator, tile);
+      for (Tile tile; walk.next_tile(tile);) stages[i].run(pass.extras, rotator, tile);
     }
   }
 }

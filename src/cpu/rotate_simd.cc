@@ -151,12 +151,22 @@ struct Arithmetic {
   }
 };
 
-// Rotates channels [offset, offset + 2 * pairs) of each row. scale_of(row) gives a function of
+struct Channels {
+  int64_t offset;
+  int64_t pairs;
+  int64_t width;  // 0 if those that do not rotate need no copying
+};
+
+// Rotates channels [offset, offset + 2 * pairs) of each row, and copies the others in the same
+// sweep, since memory is faster when read in order. scale_of(row) gives a function of
 // (block, channel, extent) that each block goes through first.
 template <typename T, Rounding kRounding, bool kInterleaved, bool kFullWidth, bool kRegular>
-HWY_NOINLINE void rotate_rows(const Tile& shared_tile, int64_t offset, int64_t pairs,
+HWY_NOINLINE void rotate_rows(const Tile& shared_tile, const Channels& channels,
                               const auto& scale_of) {
   const Tile tile = shared_tile;  // which no store can then change
+  const int64_t offset = channels.offset;
+  const int64_t pairs = channels.pairs;
+  const int64_t width = channels.width;
   using Math = Arithmetic<T, kRounding>;
   const int64_t from_stride = kRegular ? 1 : tile.from_stride;
   const int64_t to_stride = kRegular ? 1 : tile.to_stride;
@@ -190,28 +200,33 @@ HWY_NOINLINE void rotate_rows(const Tile& shared_tile, int64_t offset, int64_t p
       }
     };
   };
-  for_blocks<kRegular>(tile.rows, kInterleaved ? 2 * pairs : pairs, dense, rotation_of);
+  const auto copy_others = [&](const Row& row) RK_INLINE_LAMBDA {
+    if (HWY_LIKELY(width == 0)) return;
+    if (offset > 0) copy_channels<T>(tile, row, 0, offset);
+    if (offset + (2 * pairs) < width) copy_channels<T>(tile, row, offset + (2 * pairs), width);
+  };
+  for_blocks<kRegular>(tile.rows, kInterleaved ? 2 * pairs : pairs, dense, rotation_of,
+                       copy_others);
 }
 
 template <typename T, Rounding kRounding, bool kRegular>
-HWY_INLINE void choose_pairing(const Rotation& rotation, const Tile& tile, int64_t offset,
+HWY_INLINE void choose_pairing(const Rotation& rotation, const Tile& tile, const Channels& channels,
                                const auto& scale_of) {
-  const int64_t pairs = rotation.pairs;
   if (rotation.write_interleaved) {
-    return rotate_rows<T, kRounding, true, false, kRegular>(tile, offset, pairs, scale_of);
+    return rotate_rows<T, kRounding, true, false, kRegular>(tile, channels, scale_of);
   }
   with_flag(rotation.full_width, [&](auto full_width) HWY_ATTR {
-    rotate_rows<T, kRounding, false, full_width, kRegular>(tile, offset, pairs, scale_of);
+    rotate_rows<T, kRounding, false, full_width, kRegular>(tile, channels, scale_of);
   });
 }
 
 template <typename T, Rounding kRounding>
-void choose_and_rotate_rows(const Rotation& rotation, const Tile& tile, int64_t offset) {
+void choose_and_rotate_rows(const Rotation& rotation, const Tile& tile, const Channels& channels) {
   const auto unscaled = [](const Row&) RK_INLINE_LAMBDA {
     return [](Block v, int64_t, auto) RK_INLINE_LAMBDA { return v; };
   };
   with_form(tile.dense(), [&](auto regular) HWY_ATTR {
-    choose_pairing<T, kRounding, regular>(rotation, tile, offset, unscaled);
+    choose_pairing<T, kRounding, regular>(rotation, tile, channels, unscaled);
   });
 }
 
@@ -246,16 +261,16 @@ HWY_INLINE void regroup(Line<T> from, T* HWY_RESTRICT to, int64_t pairs, bool to
 }
 
 template <typename T>
-void rotate_all(const Rotation& rotation, const Tile& tile, int64_t offset) {
+void rotate_all(const Rotation& rotation, const Tile& tile, const Channels& channels) {
   if constexpr (!kIsFloat<T>) {
     if (rotation.rounding == Rounding::kStepwise) {
-      return choose_and_rotate_rows<T, Rounding::kStepwise>(rotation, tile, offset);
+      return choose_and_rotate_rows<T, Rounding::kStepwise>(rotation, tile, channels);
     }
     if (rotation.rounding == Rounding::kFp32TiesAway) {
-      return choose_and_rotate_rows<T, Rounding::kFp32TiesAway>(rotation, tile, offset);
+      return choose_and_rotate_rows<T, Rounding::kFp32TiesAway>(rotation, tile, channels);
     }
   }
-  choose_and_rotate_rows<T, Rounding::kFp32>(rotation, tile, offset);
+  choose_and_rotate_rows<T, Rounding::kFp32>(rotation, tile, channels);
 }
 
 template <typename T>
@@ -263,8 +278,13 @@ void rotate_tile(const Rotation& rotation, const Stream& stream, Tile& tile, T* 
                  bool any_kept) {
   const int64_t begin = stream.offset;
   const int64_t end = begin + (int64_t{2} * rotation.pairs);
-  if (begin > 0) copy_channels<T>(tile, 0, begin);
-  if (end < stream.width) copy_channels<T>(tile, end, stream.width);
+  Channels channels{begin, rotation.pairs, 0};
+  if (room != nullptr || any_kept) {
+    if (begin > 0) copy_channels<T>(tile, 0, begin);
+    if (end < stream.width) copy_channels<T>(tile, end, stream.width);
+  } else if (end - begin < stream.width && tile.rows[0].from != tile.rows[0].to) {
+    channels.width = stream.width;
+  }
   if (room != nullptr) {
     for (Row& row : tile.rows) {
       const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
@@ -273,11 +293,11 @@ void rotate_tile(const Rotation& rotation, const Stream& stream, Tile& tile, T* 
     }
     tile.from_stride = 1;
   }
-  if (!any_kept) return rotate_all<T>(rotation, tile, begin);
+  if (!any_kept) return rotate_all<T>(rotation, tile, channels);
   for (Row& row : tile.rows) {
     const Tile single{{&row, 1}, tile.from_stride, tile.to_stride, tile.distance};
     if (row.place->token.action == Action::kRotate) {
-      rotate_all<T>(rotation, single, begin);
+      rotate_all<T>(rotation, single, channels);
     } else {
       copy_channels<T>(single, begin, end);
     }
@@ -342,8 +362,10 @@ void Rotator::normalise_and_rotate(const Stream& stream, const Weights& weights,
                Block v, int64_t i, auto extent)
                RK_INLINE_LAMBDA { return (v * inverse) * load(weight, i, extent); };
   };
-  if constexpr (kHasRegular)
-    choose_pairing<float, Rounding::kFp32, true>(pass_.rotation, tile, 0, scale_of);
+  if constexpr (kHasRegular) {
+    choose_pairing<float, Rounding::kFp32, true>(pass_.rotation, tile, {0, pass_.rotation.pairs, 0},
+                                                 scale_of);
+  }
 }
 
 }  // namespace rk::cpu::RK_ISA

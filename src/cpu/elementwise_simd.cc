@@ -45,6 +45,7 @@ void test_words(const Run& run, const BitTest<Word> test, uint8_t* HWY_RESTRICT 
     return;
   }
   const auto step = [&](int64_t i) RK_INLINE_LAMBDA {
+    if (sizeof(Word) >= 4) prefetch<Word, kStep>(in, i + kAhead<Word>);
     const auto flags = test_vector<int8_t>(in + i, test) & hn::Set(kBytes, 1);
     hn::StoreU(flags, kBytes, reinterpret_cast<int8_t*>(out + i));
   };

@@ -91,10 +91,13 @@ HWY_INLINE void prefetch(const void* row, int64_t i) {
   }
 }
 
+template <typename T>
+inline constexpr int64_t kAhead = 2 * kKi / static_cast<int64_t>(sizeof(T));
+
 // For the rows that a tile does not list: fetches a little further along.
 template <typename T>
 HWY_INLINE void prefetch_along(Line<T> line, int64_t i) {
-  prefetch<T>(line.data, i + (2 * kKi / static_cast<int64_t>(sizeof(T))));
+  prefetch<T>(line.data, i + kAhead<T>);
 }
 
 template <typename T>

@@ -68,15 +68,14 @@ HWY_INLINE Block operator*(Block a, Block b) { return {a.first * b.first, a.seco
 HWY_INLINE Block operator/(Block a, Block b) { return {a.first / b.first, a.second / b.second}; }
 HWY_INLINE Block operator-(Block a) { return {hn::Neg(a.first), hn::Neg(a.second)}; }
 
-// GCC reads memory again for each use of a loaded value, and loads are what limit most loops here.
-template <typename V>
-HWY_INLINE V in_register(V v) {
+// GCC reads memory again for each use of a loaded value, and loads are what limit a loop over fp32.
+template <typename T>
+HWY_INLINE Block in_registers(Block v) {
 #if HWY_ARCH_X86_64
-  asm("" : "+v"(v.raw));
+  if constexpr (kIsFloat<T>) asm("" : "+v"(v.first.raw), "+v"(v.second.raw));
 #endif
   return v;
 }
-HWY_INLINE Block in_register(Block v) { return {in_register(v.first), in_register(v.second)}; }
 
 HWY_INLINE Bits bits_of(Vec v) { return hn::BitCast(kU32, v); }
 HWY_INLINE Vec from_bits(Bits bits) { return hn::BitCast(kF32, bits); }

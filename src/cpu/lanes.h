@@ -156,8 +156,7 @@ HWY_INLINE Block load(const T* data) {
   if constexpr (kIsFloat<T>) {
     return {hn::LoadU(kF32, data), hn::LoadU(kF32, data + kLanes)};
   } else if constexpr (kIsBF16<T>) {
-    return unpack<T>(
-        in_register(hn::BitCast(kU32, hn::LoadU(kU16, reinterpret_cast<const uint16_t*>(data)))));
+    return unpack<T>(hn::BitCast(kU32, hn::LoadU(kU16, reinterpret_cast<const uint16_t*>(data))));
   } else {
     return {widen(hn::LoadU(kHalfF16, data)), widen(hn::LoadU(kHalfF16, data + kLanes))};
   }

@@ -182,21 +182,22 @@ HWY_NOINLINE void rotate_rows(const Tile& shared_tile, const Channels& channels,
       constexpr int kBlocks = kInterleaved ? 1 : 2;
       prefetch<T, kBlocks * kBlock>(later_from, offset + (kBlocks * i));
       prefetch<T, kBlocks * kBlock>(later_to, offset + (kBlocks * i));
-      const Block a = in_register(scale(load(from, i, extent), i, extent));
+      const Block a = in_registers<T>(scale(load(from, i, extent), i, extent));
       const float* factors = table + (i * (kFullWidth ? 4 : 2));
       if constexpr (kInterleaved) {
         const Block y = Math::product(a, load(factors)) +
                         Math::product(swap_neighbours<T>(a), load(factors + kBlock));
         store(Math::result(y), to, i, extent);
       } else {
-        const Block b = in_register(scale(load(from + pairs, i, extent), pairs + i, extent));
-        const Block cos_a = in_register(load(factors));
-        const Block sin_a = in_register(load(factors + kBlock));
+        const Block b = in_registers<T>(scale(load(from + pairs, i, extent), pairs + i, extent));
+        const Block cos_a = in_registers<T>(load(factors));
+        const Block sin_a = in_registers<T>(load(factors + kBlock));
         const Block cos_b = kFullWidth ? load(factors + (2 * kBlock)) : cos_a;
         const Block sin_b = kFullWidth ? load(factors + (3 * kBlock)) : sin_a;
-        store(Math::result(Math::product(a, cos_a) - Math::product(b, sin_a)), to, i, extent);
-        store(Math::result(Math::product(b, cos_b) + Math::product(a, sin_b)), to + pairs, i,
-              extent);
+        const Block new_a = Math::product(a, cos_a) - Math::product(b, sin_a);
+        const Block new_b = Math::product(b, cos_b) + Math::product(a, sin_b);
+        store(Math::result(new_a), to, i, extent);
+        store(Math::result(new_b), to + pairs, i, extent);
       }
     };
   };

@@ -40,7 +40,15 @@ void add_norm(Backward& backward, const Stream& stream, const View& upstream, co
   backward.weight_gradient[index] = weight;
 }
 
-Steps compose(const Backward& whole) {
+// Whether the back end reverses the stream's rotation inside the gradient of its norm.
+bool fuses(const Pass& pass, const Stream& stream, DLDevice device) {
+  if constexpr (cuda::kBuilt) {
+    if (device.device_type != kDLCPU) return cuda::fuses_gradient(pass, stream);
+  }
+  return !stream.norm.across_heads && stream.width <= kMaxFusedBackwardWidth;
+}
+
+Steps compose(const Backward& whole, DLDevice device) {
   Pass blank = whole.pass;
   blank.stream_count = 0;
   Steps steps = {blank, blank, {blank}, {{blank.batch, blank.tokens}}, blank};
@@ -57,7 +65,7 @@ Steps compose(const Backward& whole) {
       stream.in = stream.out;
       stream.norm.stage = NormStage::kBeforeRotation;
     } else if (stream.rotate) {
-      if (stream.norm && !stream.norm.across_heads && stream.width <= kMaxFusedBackwardWidth) {
+      if (stream.norm && fuses(whole.pass, stream, device)) {
         add_norm(steps.fused, stream, upstream, whole.weight_gradient[i]);
         continue;
       }
@@ -108,7 +116,7 @@ void run(const Backward& backward, DLDevice device, rk_workspace* workspace,
   const rk_context& context = context_or_default(optional_context);
   reject_overlap(backward);
   require_runnable(backward.pass, device, context);
-  Steps steps = compose(backward);
+  Steps steps = compose(backward, device);
 
   const size_t needed = workspace_bytes(steps, device);
   void* scratch = workspace != nullptr ? workspace->data : nullptr;

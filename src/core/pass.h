@@ -160,7 +160,7 @@ struct Pass {
 };
 
 // Whether the stream's pairing moves channels.
-inline bool regroups(const Pass& pass, const Stream& stream) {
+RK_HOST_DEVICE bool regroups(const Pass& pass, const Stream& stream) {
   return stream.rotate && pass.rotation.read_interleaved != pass.rotation.write_interleaved;
 }
 
@@ -170,10 +170,10 @@ inline bool regroups(const Pass& pass, const Stream& stream) {
 //
 //   k  = ((sum(t * x) * r) * r) / count       summed in the same order as the squares
 //   dx = [(t - x * k) * r + upstream_sum]     the addition only where upstream_sum is present
-//   dw = the sum over rows of g * (x * r)     in an order that the shapes and the device fix
+//   dw = the sum over rows of g * (x * r)     in an order that shapes, strides and device fix
 //
-// A stream that rotates has its norm before the rotation, per head, and is at most
-// kMaxFusedBackwardWidth wide; core/backward.cc composes the other cases from several passes.
+// A stream that rotates has its norm before the rotation. On the CPU that is per head and at most
+// kMaxFusedBackwardWidth wide, and on a GPU what cuda::fuses_gradient() allows. core/backward.cc composes the other cases from several passes.
 inline constexpr int kMaxFusedBackwardWidth = 256;
 
 struct Backward {

@@ -12,22 +12,6 @@ struct alignas(kBytes) Piece {
   Words<kBytes / 4> words;
 };
 
-// One access of words [kFirst, kFirst + kBytes / 4), which lie at `address`.
-template <int kFirst, int kBytes, int kWords>
-RK_DEVICE void load_piece(Words<kWords>& words, const void* address) {
-  const Piece<kBytes> piece = *static_cast<const Piece<kBytes>*>(address);
-#pragma unroll
-  for (int i = 0; i < kBytes / 4; ++i) words[kFirst + i] = piece.words[i];
-}
-
-template <int kFirst, int kBytes, int kWords>
-RK_DEVICE void store_piece(const Words<kWords>& words, void* address) {
-  Piece<kBytes> piece;
-#pragma unroll
-  for (int i = 0; i < kBytes / 4; ++i) piece.words[i] = words[kFirst + i];
-  *static_cast<Piece<kBytes>*>(address) = piece;
-}
-
 template <int kBytes>
 using Bits =
     std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
@@ -35,6 +19,41 @@ using Bits =
 template <int kBytes, int kWords>
 RK_DEVICE void set_element(Words<kWords>& zeroed, int index, Bits<kBytes> bits) {
   zeroed[index * kBytes / 4] |= uint32_t{bits} << (index * kBytes % 4 * 8);
+}
+
+// Loads the `index`-th kBytes of `words`, which start as zeros, from an address aligned for them.
+template <int kBytes, int kWords>
+RK_DEVICE void load_nth(Words<kWords>& words, int index, const char* address) {
+  if constexpr (kBytes == 2) {
+    set_element<2>(words, index, *reinterpret_cast<const uint16_t*>(address));
+  } else if constexpr (kBytes > 16) {
+    load_nth<16>(words, 2 * index, address);
+    load_nth<16>(words, (2 * index) + 1, address + 16);
+  } else {
+    const auto piece = *reinterpret_cast<const Piece<kBytes>*>(address);
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) words[(index * kBytes / 4) + i] = piece.words[i];
+  }
+}
+
+template <int kBytes, int kWords>
+RK_DEVICE void store_nth(const Words<kWords>& words, int index, void* address) {
+  if constexpr (kBytes < 4) {
+    *static_cast<Bits<kBytes>*>(address) = words[index * kBytes / 4] >> (index * kBytes % 4 * 8);
+  } else if constexpr (kBytes > 16) {
+    store_nth<16>(words, 2 * index, address);
+    store_nth<16>(words, (2 * index) + 1, static_cast<char*>(address) + 16);
+  } else {
+    Piece<kBytes> piece;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) piece.words[i] = words[(index * kBytes / 4) + i];
+    *static_cast<Piece<kBytes>*>(address) = piece;
+  }
+}
+
+template <typename Byte>
+RK_DEVICE Byte* stepped(Byte* base, int32_t steps, int size) {
+  return base + (int64_t{steps} * size);
 }
 
 RK_DEVICE unsigned low_bits(const void* address) { return reinterpret_cast<uintptr_t>(address); }
@@ -67,10 +86,10 @@ RK_DEVICE Chunk load_at(const char* bytes, int64_t stride, int count) {
   const auto* first = reinterpret_cast<const Bits<sizeof(T)>*>(bytes);
   const bool whole = count >= kChunk<T>;
   if constexpr (kAligned) {
-    load_piece<0, 16>(chunk, bytes);
+    load_nth<16>(chunk, 0, bytes);
   } else if (stride == 1 && low_bits(bytes) % 8 == 0 && (whole || count == kChunk<T> / 2)) {
-    load_piece<0, 8>(chunk, bytes);
-    if (whole) load_piece<2, 8>(chunk, bytes + 8);
+    load_nth<8>(chunk, 0, bytes);
+    if (whole) load_nth<8>(chunk, 1, bytes + 8);
   } else if (stride == 1 && whole) {
     chunk = load_shifted<T>(bytes);
   } else {
@@ -91,9 +110,9 @@ RK_DEVICE void prefetch_at([[maybe_unused]] const char* bytes) {
 // Three words at a multiple of 4, in two accesses.
 RK_DEVICE void store_three(const Words<3>& words, char* bytes) {
   const bool even = low_bits(bytes) % 8 == 0;
-  store_piece<0, 8>(even ? Words<2>{words[0], words[1]} : Words<2>{words[1], words[2]},
+  store_nth<8>(even ? Words<2>{words[0], words[1]} : Words<2>{words[1], words[2]}, 0,
                     bytes + (even ? 0 : 4));
-  store_piece<0, 4>(Words<1>{even ? words[2] : words[0]}, bytes + (even ? 8 : 0));
+  store_nth<4>(Words<1>{even ? words[2] : words[0]}, 0, bytes + (even ? 8 : 0));
 }
 
 template <int kBytes, int kWords>
@@ -104,14 +123,14 @@ RK_DEVICE void store_in_pieces(Bits<kBytes>* first, int64_t stride, int count,
     auto* bytes = reinterpret_cast<char*>(first);
     const bool whole = stride == 1 && count >= kCount;
     if (low_bits(bytes) % 8 == 0 && (whole || (stride == 1 && count == kCount / 2))) {
-      store_piece<0, 8>(words, bytes);
-      if (whole) store_piece<2, 8>(words, bytes + 8);
+      store_nth<8>(words, 0, bytes);
+      if (whole) store_nth<8>(words, 1, bytes + 8);
       return;
     }
     if (whole && low_bits(bytes) % 4 == 0) {
-      store_piece<0, 4>(words, bytes);
-      store_piece<1, 8>(words, bytes + 4);
-      store_piece<3, 4>(words, bytes + 12);
+      store_nth<4>(words, 0, bytes);
+      store_nth<8>(Words<2>{words[1], words[2]}, 0, bytes + 4);
+      store_nth<4>(words, 3, bytes + 12);
       return;
     }
     if (kBytes == 2 && whole) {
@@ -138,8 +157,7 @@ RK_DEVICE void store_at(char* bytes, int64_t stride, int count, const Words<kWor
   auto* first = reinterpret_cast<Bits<kBytes>*>(bytes);
   const bool whole = stride == 1 && count >= kCount;
   if (kAligned || (whole && low_bits(bytes) % kPiece == 0)) {
-    store_piece<0, kPiece>(words, bytes);
-    if constexpr (kWords == 8) store_piece<4, 16>(words, bytes + 16);
+    store_nth<kWords * 4>(words, 0, bytes);
   } else {
     store_in_pieces<kBytes>(first, stride, count, words);
   }

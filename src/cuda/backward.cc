@@ -1,7 +1,8 @@
-// Deals a gradient's work to blocks and threads. The plan depends on the shapes alone, and so does
+// Deals a gradient's work to blocks and threads. The plan depends on the shapes and strides alone, and so does
 // the order in which a weight's gradient is summed.
 #include <algorithm>
 
+#include "cuda/backward.h"
 #include "cuda/cuda.h"
 #include "cuda/deal.h"
 #include "cuda/device.h"
@@ -12,10 +13,9 @@
 namespace rk::cuda {
 namespace {
 
-// The kernel that a stream needs, unless it turns out to suit the direct one.
-Kernel kernel_for(const Pass& pass, const Stream& stream) {
+Kernel kernel_for(const Stream& stream) {
   if (stream.rotate) return Kernel::kHeadsBackward;
-  if (stream.norm.across_heads || stream.width > 2 * chunk_size(pass) * kMaxRowThreads) {
+  if (stream.norm.across_heads || stream.width > kWidestHeldRow) {
     return Kernel::kLongNormBackward;
   }
   return stream.width > kNarrowWidth ? Kernel::kWideNormBackward : Kernel::kNarrowNormBackward;
@@ -35,7 +35,7 @@ class Part {
       View& result = reduction_.matrices[i].result = backward.weight_gradient[first + i];
       merge_heads(pass.streams[i], {&upstream, &result, &plan_.upstream_sum});
     }
-    kernel_ = kernel_for(pass, pass.streams[0]);
+    variant_.kernel = kernel_for(pass.streams[0]);
     lay_out_channels(plan_.plan);
     deal();
   }
@@ -49,29 +49,27 @@ class Part {
   void run(float* workspace, int device, const rk_context& context, FaultRecord* faults) {
     const Pass& pass = plan_.plan.pass;
     plan_.plan.faults = faults;
-    const int chunk = chunk_size(pass);
-    bool aligned = is_aligned(plan_.upstream_sum, chunk);
-    bool direct = !plan_.upstream_sum && plan_.plan.vector_table && folds_directly(pass);
     for (int i = 0; i < pass.stream_count; ++i) {
-      aligned &=
-          is_aligned(pass, pass.streams[i]) && is_aligned(plan_.gradients[i].upstream, chunk);
-      direct &= plan_.plan.layouts[i].vector_weight && !regroups(pass, pass.streams[i]);
       Reduction::Matrix& matrix = reduction_.matrices[i];
       if (!matrix.result) continue;
       matrix.partials = plan_.gradients[i].partials = workspace;
       workspace += floats_of(matrix);
     }
-    const Kernel kernel = aligned && direct ? Kernel::kDirectHeadsBackward : kernel_;
-    launch(find_kernel(pass.dtype(), {kernel, aligned}), geometry_, &plan_, device, context);
+    variant_.aligned = is_all_aligned() && (variant_.kernel == Kernel::kLongNormBackward || digest());
+    variant_.table = pass.rotation.cos.dtype;
+    variant_.staged = !folds_directly(pass);
+    variant_.mode = pass.positions.axes > 1 ? Mode::kExtra : Mode::kPlain;
+    launch(find_kernel(pass.dtype(), variant_), geometry_, &plan_, device, context);
     reduce(reduction_, pass.stream_count, device, context);
   }
 
-  static void reduce(const Reduction& reduction, int count, int device, const rk_context& context) {
+  static void reduce(Reduction reduction, int count, int device, const rk_context& context) {
     int columns = 0;
     for (const auto& matrix : reduction.matrices) columns = std::max(columns, matrix.columns);
     if (columns == 0) return;
-    const Geometry geometry = {dim3(ceil_div(columns, Reduction::kColumns), count),
-                               Reduction::kThreads, sizeof(float) * Reduction::kThreads};
+    const auto blocks = [&] { return ceil_div(columns, 1 << reduction.column_shift); };
+    while (count * blocks() > tuning::kReductionBlocks && 1 << reduction.column_shift < Reduction::kThreads) ++reduction.column_shift;
+    const Geometry geometry = {dim3(blocks(), count), Reduction::kThreads, sizeof(float) * Reduction::kThreads};
     launch(reduction_kernel(), geometry, &reduction, device, context);
   }
 
@@ -81,20 +79,50 @@ class Part {
     return ceil_div(int64_t{matrix.rows} * matrix.columns, 4) * 4;
   }
 
+  bool is_all_aligned() const {
+    const Pass& pass = plan_.plan.pass;
+    const int chunk = chunk_size(pass);
+    bool aligned = is_aligned(plan_.upstream_sum, chunk);
+    for (int i = 0; i < pass.stream_count; ++i) {
+      aligned = aligned && is_aligned(pass, pass.streams[i], chunk) && is_aligned(plan_.gradients[i].upstream, chunk);
+    }
+    return aligned;
+  }
+
+  // Returns whether DirectRows can take the plan, which is aligned.
+  bool digest() {
+    const Pass& pass = plan_.plan.pass;
+    const bool odd_axes = pass.positions.axes > 1 && pass.rotation.cos.dtype != pass.dtype();
+    if (!has_direct_tables(pass) || odd_axes || pass.rotation.scale != 1 || needs_full_width(pass)) return false;
+    Digester digester(plan_.plan, chunk_size(pass));
+    plan_.tokens = digester.tokens();
+    plan_.sum_steps = digester.steps(plan_.upstream_sum, 0);
+    for (int i = 0; i < pass.stream_count; ++i) {
+      const Stream& stream = pass.streams[i];
+      GradientLayout& gradient = plan_.gradients[i];
+      const View& weight = stream.norm.weight;
+      if (variant_.run > 1 && (!weight || weight.dtype != pass.dtype())) return false;
+      if (gradient.token_slots == 0 || regroups(pass, stream) || !is_aligned(weight, chunk_size(pass))) return false;
+      plan_.streams[i] = digester.stream(i);
+      gradient.upstream_steps = digester.steps(gradient.upstream, i);
+    }
+    return digester.fits();
+  }
+
   bool takes_one_row() const {
-    return kernel_ == Kernel::kWideNormBackward || kernel_ == Kernel::kLongNormBackward;
+    return variant_.kernel == Kernel::kWideNormBackward || variant_.kernel == Kernel::kLongNormBackward;
   }
 
   void deal() {
     const Plan& plan = plan_.plan;
     const int count = plan.pass.stream_count;
-    int64_t token_items = 0;
-    int64_t widest = 0;
-    for (int i = 0; i < count; ++i) {
-      token_items += int64_t{plan.pass.streams[i].heads} * plan.layouts[i].items.value;
-      widest = std::max(widest, row_threads(plan.pass.streams[i], plan.layouts[i]));
+    const int64_t token_items = total_items(plan) / plan.total;
+    int64_t widest = widest_row(plan);
+    if (variant_.kernel == Kernel::kWideNormBackward) {
+      widest = segment_threads(plan.pass, plan.layouts[0]);
+      if (widest > kMaxRowThreads) variant_.run = kWidestHeldRow / kMaxRowThreads / (2 * chunk_size(plan.pass));
+      widest = ceil_div(widest, variant_.run);
     }
-    if (kernel_ == Kernel::kWideNormBackward) widest = segment_threads(plan.pass, plan.layouts[0]);
     geometry_.grid = dim3(0);
     geometry_.threads = takes_one_row() ? whole_warps(std::min<int64_t>(widest, kMaxRowThreads))
                                         : block_threads(widest);
@@ -109,17 +137,14 @@ class Part {
     Reduction::Matrix& matrix = reduction_.matrices[i];
     const int64_t threads = geometry_.threads;
 
-    gradient.per_head = stream.norm.weight.head != 0 || matrix.result.head != 0;
-    layout.row_threads = takes_one_row() ? Divisor::of(threads) : layout.items;
+    const bool across = stream.norm.across_heads;
+    gradient.per_head = across || stream.norm.weight.head != 0 || matrix.result.head != 0;
+    layout.row_threads = Divisor::of(takes_one_row() ? threads : row_threads(stream, layout));
     layout.rows = layout.row_threads.divide(threads).quotient;
-    const int64_t fitting =
-        plan.total * token_items / tuning::kWaveMultiprocessors / tuning::kBackwardThreads;
-    const bool runs = stream.rotate && !gradient.per_head;
-    set_run(layout, stream.heads,
-            runs ? std::min<int64_t>(fitting, tuning::kLongestBackwardRun) : 1);
-    const size_t shared = kernel_ == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
-                          : kernel_ == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
-                                                                 : use_staged_sums(layout, 2);
+    set_run(layout, stream.heads, across ? stream.heads : 1);
+    const size_t shared = variant_.kernel == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
+                          : variant_.kernel == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
+                                                                 : use_stage(layout, 2);
     geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
     const int64_t groups = layout.groups.value;
     gradient.tasks = countable(plan.total * groups);
@@ -127,23 +152,26 @@ class Part {
     // The stream's share of the wave, trimmed so that every slot takes as many tasks.
     const int64_t wave = tuning::kWaveMultiprocessors * (tuning::kBackwardThreads / threads);
     const int64_t share = wave * stream.heads * layout.items.value / token_items;
-    const int64_t rounds = ceil_div(gradient.tasks, std::max<int64_t>(share, 1) * layout.rows);
-    const int64_t multiple = gradient.per_head ? groups : 1;
-    gradient.slots = ceil_div(ceil_div(gradient.tasks, rounds), multiple) * multiple;
+    const int64_t most = std::max<int64_t>(share, 1) * layout.rows;
+    const auto trimmed = [](int64_t count, int64_t limit) { return ceil_div(count, ceil_div(count, limit)); };
+    if (gradient.per_head || groups * 8 <= most) {
+      gradient.token_slots = trimmed(plan.total, std::max<int64_t>(most / groups, 1));
+      gradient.slots = gradient.token_slots * groups;
+    } else {
+      gradient.slots = trimmed(gradient.tasks, most);
+    }
     const int64_t blocks = ceil_div(gradient.slots, layout.rows);
     add_blocks(layout, blocks, geometry_);
 
     if (!matrix.result) return;
-    const int64_t heads_written = takes_one_row()     ? blocks * layout.run
-                                  : gradient.per_head ? gradient.slots
-                                                      : blocks;
+    const int64_t heads_written = gradient.per_head ? int64_t{gradient.slots} * layout.run : blocks;
     const int heads = matrix.result.head != 0 ? stream.heads : 1;
-    matrix.width = stream.width;
+    matrix.width = Divisor::of(stream.width);
     matrix.columns = heads * stream.width;
     matrix.rows = static_cast<int>(countable(heads_written / heads));
   }
 
-  Kernel kernel_;
+  Variant variant_ = {};
   BackwardPlan plan_;
   Geometry geometry_;
   Reduction reduction_;
@@ -158,6 +186,13 @@ void for_each_part(const Backward& backward, const Visit& visit) {
 }
 
 }  // namespace
+
+bool fuses_gradient(const Pass& pass, const Stream& stream) {
+  constexpr int kLongestRow = 5120 + 512;  // whose two sums fit in shared memory
+  Layout layout;
+  cut_items(pass, stream, chunk_size(pass), layout);
+  return row_threads(stream, layout) <= kMaxRowThreads && int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1) <= kLongestRow;
+}
 
 size_t workspace_bytes(const Backward& backward) {
   size_t floats = 0;
@@ -176,7 +211,7 @@ void run(const Backward& backward, void* workspace, int device, const rk_context
 void fill_zero(const View& weight_gradient, int heads, int width, int device,
                const rk_context& context) {
   Reduction reduction;
-  reduction.matrices[0] = {.columns = heads * width, .width = width, .result = weight_gradient};
+  reduction.matrices[0] = {.columns = heads * width, .width = Divisor::of(std::max(width, 1)), .result = weight_gradient};
   Part::reduce(reduction, 1, device, context);
 }
 

@@ -2,11 +2,8 @@
 // row that it takes, and adds up their share of the weight's gradient in registers.
 #pragma once
 
-#include "cuda/cursor.cuh"
+#include "cuda/backward_rows.cuh"
 #include "cuda/kernels.h"
-#include "cuda/norm.cuh"
-#include "cuda/sum.cuh"
-#include "cuda/table.cuh"
 
 namespace rk::cuda {
 
@@ -16,137 +13,115 @@ struct Slope {
   float k;
 
   RK_DEVICE Slope(float squares, float products, const Settings& settings)
-      : r(Rms(squares, settings).inverse), k(mean_of(((products + 0.0F) * r) * r, settings)) {}
+      : r(rms_of(squares, settings).inverse), k(mean_of(((products + 0.0F) * r) * r, settings)) {}
 
   // Returns dx before its rounding, and adds to `dw`.
   template <int N>
   RK_DEVICE Two<Floats<N>> apply(const Two<Floats<N>>& x, const Two<Floats<N>>& g,
                                  const Two<Floats<N>>& w, Two<Floats<N>>& dw) const {
-    dw = dw + (g * (x * r));
+    const auto add_product = [](float a, float b, float sum) { return fmaf(a, b, sum); };
+    dw = {each(add_product, g[0], x[0] * r, dw[0]), each(add_product, g[1], x[1] * r, dw[1])};
     return ((g * w) - (x * k)) * r;
   }
 };
 
-// Goes from a token's position to its rotation without a pause. `first_item` holds for one thread
-// of each task.
-template <typename T, bool kAligned, Tables kTables>
-RK_DEVICE Rotor<T, kTables> rotor_for(const Plan& plan, const Settings& settings, const Task& task,
-                                      const Item& item, bool first_item) {
-  if constexpr (kTables == Tables::kNone) {
-    return {};
-  } else {
-    const Format format = {plan.pass.rotation.cos.dtype,
-                           kTables == Tables::kPlain || plan.vector_table};
-    TokenRead token_read(plan, task);
-    token_read.read(plan.lookup);
-    TableRead<T, kAligned, kTables> table(plan.pass.rotation, task, item, format);
-    const Place place =
-        token_read.place(plan, task, first_item && task.head == 0 && task.heads > 0);
-    table.read(plan, place, item);
-    return table.rotor(plan.pass.rotation, settings, place, item);
+// Adds up the rows of a block, and writes them as one row of partial weight gradients.
+template <typename T, bool kAligned>
+RK_DEVICE void store_block_total(const Layout& layout, int row, const Spans& spans, const Two<Values<T>>& dw, float* partials) {
+  const Stage& stage = layout.stage;
+  StagedSums<1>(stage, row, spans).put<kAligned>(0, dw, row < layout.rows);
+  __syncthreads();
+  for (int column = threadIdx.x; column < stage.count; column += blockDim.x) {
+    float total = 0;
+    for (int i = 0; i < layout.rows; ++i) total += shared_floats()[(i * stage.pitch) + column];
+    partials[column] = total;
   }
 }
 
-// A block takes several heads, or one wide row, at a time. It reverses their rotation first.
-template <typename T, bool kAligned, Tables kTables, typename Sums>
+// A block takes several rows, or one wide row, at a time, and reverses their rotation first. While it
+// does, it asks for the next ones. A thread has kItems items of a row, which only a wide one allows.
+template <typename T, typename Rows, typename Sums, int kItems = 1>
 __global__ void __launch_bounds__(kMaxRowThreads)
     backward_kernel(const __grid_constant__ BackwardPlan backward) {
-  constexpr bool kDirect = kTables == Tables::kPlain;
-  constexpr bool kRotates = kTables != Tables::kNone;
+  constexpr bool kAligned = Rows::kAligned;
   constexpr bool kWide = std::is_same_v<Sums, SegmentSums<2>>;
-  const Plan& plan = backward.plan;
-  const Pass& pass = plan.pass;
-  const int which = stream_of_block(plan);
-  const Stream& stream = pass.streams[which];
-  const Layout& layout = plan.layouts[which];
+  const int which = Rows::kRotates ? stream_of_block(backward.plan) : 0;
+  const Layout& layout = backward.plan.layouts[which];
   const GradientLayout& gradient = backward.gradients[which];
-  const View& upstream = gradient.upstream;
-  const Norm& norm = stream.norm;
-  const Settings settings = pinned(layout.settings);
+  const int width = layout.width.value;
 
   const uint32_t block = blockIdx.x - layout.first_block;
-  const auto [row, index] = layout.row_threads.divide(threadIdx.x);
+  const auto [row, in_row] = layout.row_threads.divide(threadIdx.x);
+  const auto [heads_before, index] = Rows::kRotates ? layout.items.divide(in_row) : Divisor::Result{0, in_row};
   const uint32_t slot = (block * layout.rows) + row;
-  const bool seated = row < layout.rows && slot < gradient.slots;
-  Item item;
-  if constexpr (kRotates) {
-    item = item_at<T, kAligned>(pass.rotation, stream, layout, index);
-  } else {
-    item.in = item.out =
-        kWide ? segment_spans<T>(index, stream.width) : plain_spans<T>(layout, index, stream.width);
-  }
-  const Spans& spans = kDirect ? item.in : item.out;
-  Sums sums(layout, row, index, spans);
+  const Seat seat = {which, slot, heads_before, index, row < layout.rows && slot < gradient.slots};
+  Rows rows(backward, seat);
+  Sums sums(layout, row, moved(rows.spans(), heads_before * width, 0));
+  const bool has_sum = !Rows::kRotates && backward.upstream_sum;
+  const auto further = [](int i) { return static_cast<int>(i * blockDim.x * 2 * kChunk<T>); };
 
   wait_for_previous_kernel();
-  const int64_t weight_row = layout.groups.divide(slot).remainder * norm.weight.head;
-  const Format format = {norm.weight.dtype, kDirect || layout.vector_weight};
-  const Two<Values<T>> w =
-      WeightsRead<T>(norm.weight, weight_row, spans, format).read_values(settings);
-  const bool has_sum = !kRotates && backward.upstream_sum;
-  Two<Values<T>> dw = {};
+  rows.start();
+  // Several items leave no registers for their weights, which are read whenever they are needed.
+  Two<Values<T>> w;
+  if (kItems == 1) w = rows.weights();
+  Array<Two<Values<T>>, kItems> dw = {};
 
 #pragma unroll 1
   for (uint32_t first = 0; first < gradient.tasks; first += gradient.slots) {
-    const auto task_at = [&](uint32_t at) {
-      return Task(plan, stream, layout, 0, at, seated && at < gradient.tasks);
-    };
-    const Task task = task_at(first + slot);
-    const auto cursor = [&](const View& view, const Task& of, const Spans& at) {
-      return Cursor<T, kAligned>(view, of.offset(view), at);
-    };
-    const bool any = task.heads > 0;
-    Cursor<T, kAligned> x_in = cursor(stream.in, task, spans);
-    Cursor<T, kAligned> g_in = cursor(upstream, task, item.in);
-    Two<Chunk> x_next = x_in.load(any);
-    Two<Chunk> g_next = g_in.load(any);
-    Two<Chunk> sum = {};
-    if (has_sum) sum = cursor(backward.upstream_sum, task, spans).load(any);
-    if (const Task later = task_at(first + gradient.slots + slot); later.heads > 0) {
-      cursor(stream.in, later, spans).prefetch();
-      cursor(upstream, later, spans).prefetch();
-      if (has_sum) cursor(backward.upstream_sum, later, spans).prefetch();
+    const bool live = rows.live();
+    Array<Two<Chunk>, kItems> x;
+    Array<Two<Chunk>, kItems> g;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      x[i] = rows.x(further(i));
+      g[i] = rows.g(further(i));
     }
-    const Rotor<T, kTables> rotor =
-        rotor_for<T, kAligned, kTables>(plan, settings, task, item, index == 0);
-    Cursor<T, kAligned> out = cursor(stream.out, task, spans);
+    rows.advance();
+    Two<Chunk> sum;
+    if (kItems == 1 && has_sum) sum = rows.sum(0);
+#pragma unroll
+    for (int i = 0; i < kItems && rows.live(); ++i) rows.prefetch(further(i));
+    if constexpr (Rows::kRotates) g[0] = rows.rotated(g[0]);
 
-#pragma unroll 1
-    for (int i = 0; i < (kRotates ? layout.run : 1); ++i) {
-      const bool live = i < task.heads;
-      const Two<Values<T>> x = unpack_both<T>(x_next);
-      const Two<Values<T>> g = unpack_both<T>(rotor(settings, g_next));
-      if (kRotates && i + 1 < task.heads) {
-        x_in.advance(stream.in.head * task.head_step);
-        g_in.advance(upstream.head * task.head_step);
-        x_next = x_in.load();
-        g_next = g_in.load();
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (kItems > 1) w = rows.weights(further(i));
+      const Two<Values<T>> values = unpack_both<T>(x[i]);
+      sums.template put<kAligned>(0, values * values, live, further(i));
+      sums.template put<kAligned>(1, (unpack_both<T>(g[i]) * w) * values, live, further(i));
+    }
+    rows.read_table();
+    sums.finish();
+    if (!live) continue;
+
+    const Slope slope(sums.total(0), sums.total(1), layout.settings);
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (kItems > 1) {
+        if (has_sum) sum = rows.sum(further(i));
+        w = rows.weights(further(i));
       }
-      sums.template put<kAligned>(0, x * x, live);
-      sums.template put<kAligned>(1, (g * w) * x, live);
-      sums.finish();
-      if (!live) continue;
-      Two<Values<T>> dx = Slope(sums.total(0), sums.total(1), settings).apply(x, g, w, dw);
+      if (kItems > 1 || std::is_same_v<Sums, StagedSums<2>>) {
+        // Unpacking again takes fewer registers than keeping the floats.
+        x[i] = pinned(x[i]);
+        g[i] = pinned(g[i]);
+      }
+      Two<Values<T>> dx = slope.apply(unpack_both<T>(x[i]), unpack_both<T>(g[i]), w, dw[i]);
       if (has_sum) dx = dx + unpack_both<T>(sum);
-      out.store(pack_both<T>(dx));
-      out.advance(stream.out.head * task.head_step);
+      rows.store(further(i), pack_both<T>(dx));
     }
   }
 
   if (gradient.partials == nullptr) return;
-  if (kWide || gradient.per_head) {
-    const View partials = {.data = gradient.partials, .channel = 1};
-    if (seated) store_as<float, T, kAligned>(partials, int64_t{slot} * stream.width, spans, dw);
-    return;
+  if (!kWide && !gradient.per_head) {
+    return store_block_total<T, kAligned>(layout, row, rows.spans(), dw[0], gradient.partials + (int64_t{block} * width));
   }
-  const StagedSums<1> stage(layout, row, index, spans);
-  stage.put<kAligned>(0, dw, row < layout.rows);
-  __syncthreads();
-  for (int column = threadIdx.x; column < stream.width; column += blockDim.x) {
-    float total = 0;
-    for (int i = 0; i < layout.rows; ++i)
-      total += shared_floats()[(i * layout.pitch) + staged_at(column)];
-    gradient.partials[(int64_t{block} * stream.width) + column] = total;
+  const View partials = {.data = gradient.partials, .channel = 1};
+  const int64_t own_row = (int64_t{slot} * layout.count) + (heads_before * width);
+#pragma unroll
+  for (int i = 0; i < kItems && seat.taken; ++i) {
+    store_as<float, T, kAligned>(partials, own_row, moved(rows.spans(), further(i), further(i)), dw[i]);
   }
 }
 

@@ -21,11 +21,17 @@ class Cursor {
 
   RK_DEVICE void advance(int64_t elements, int size = sizeof(T)) { first_ += elements * size; }
 
-  // The item `elements` further on, or zeros unless `live`.
-  RK_DEVICE Two<Chunk> load(bool live = true, int64_t elements = 0) const {
-    const char* at = first_ + (elements * int{sizeof(T)});
-    return {load_at<T, kAligned>(at, stride_, live ? counts_[0] : 0),
-            load_at<T, kAligned>(at + gap_, stride_, live ? counts_[1] : 0)};
+  // The item of T that is so many elements further on.
+  RK_DEVICE Cursor moved(int64_t elements) const {
+    Cursor cursor = *this;
+    cursor.first_ += elements * int{sizeof(T)};
+    return cursor;
+  }
+
+  // Zeros unless `live`.
+  RK_DEVICE Two<Chunk> load(bool live = true) const {
+    return {load_at<T, kAligned>(first_, stride_, live ? counts_[0] : 0),
+            load_at<T, kAligned>(first_ + gap_, stride_, live ? counts_[1] : 0)};
   }
 
   // Stores what two chunks of T became: as many elements, of any size.
@@ -36,11 +42,9 @@ class Cursor {
     store_at<kBytes, kAligned>(first_ + gap_, stride_, counts_[1], words[1]);
   }
 
-  // Asks for the item `elements` further on, which a later iteration will load.
-  RK_DEVICE void prefetch(int64_t elements = 0) const {
-    const char* at = first_ + (elements * int{sizeof(T)});
-    if (counts_[0] > 0) prefetch_at(at);
-    if (counts_[1] > 0) prefetch_at(at + gap_);
+  RK_DEVICE void prefetch() const {
+    if (counts_[0] > 0) prefetch_at(first_);
+    if (counts_[1] > 0) prefetch_at(first_ + gap_);
   }
 
  private:

@@ -22,21 +22,38 @@ int64_t total_items(const Plan& plan) {
   return items;
 }
 
+bool is_busy(const Plan& plan, bool norms, int device) {
+  const int threads = norms ? tuning::kNormThreads : tuning::kRotationThreads;
+  return total_items(plan) >= int64_t{2} * threads * device_info(device).multiprocessors;
+}
+
 void set_run(Layout& layout, int heads, int64_t longest) {
   const int64_t groups = ceil_div(heads, std::max<int64_t>(longest, 1));
   layout.groups = Divisor::of(groups);
   layout.run = static_cast<int>(ceil_div(heads, groups));
 }
 
-size_t use_staged_sums(Layout& layout, int sums) {
-  constexpr int kSharedFloats = 8 * 1024;  // with padding, within the 48 KiB that need no opting in
-  const auto segments = static_cast<int>(layout.segments.value);
-  const int unit =
-      segments > 1 ? kSegment : static_cast<int>(ceil_div(layout.count, kPartials) * kPartials);
-  layout.pitch = unit * segments;
-  layout.rows = std::min(layout.rows, kSharedFloats / (sums * layout.pitch));
-  layout.units = static_cast<int>(ceil_div(int64_t{sums} * layout.rows * segments, 4) * 4);
-  return sizeof(float) * layout.units * (unit + 2);
+size_t use_stage(Layout& layout, int sums) {
+  constexpr int kSharedFloats = 12 << 10;  // more would need opting in
+  const auto rounded_up = [](int64_t count, int size) { return static_cast<int>(ceil_div(count, size) * size); };
+  Stage& stage = layout.stage;
+  stage.folded = layout.folds_heads;
+  stage.count = stage.folded ? static_cast<int>(layout.segments.value) : layout.count;
+  const bool wide = stage.count > kNarrowWidth;
+  stage.padded = std::max(kPartials, rounded_up(stage.count, wide ? kSegment : 4));
+  // An odd multiple of 16 puts the quads that two rows are read by in different banks.
+  stage.pitch = rounded_up(stage.padded, 16) | 16;
+  stage.segments = layout.segments;
+  stage.summed = wide ? kPartials : stage.padded;
+  const int warp_rows = stage.summed >= kLongStagedRow ? 2 : 8;
+  const auto floats_for = [&](int rows) {
+    stage.rows = sums * rows;
+    const int summed_rows = rounded_up(stage.rows, warp_rows);
+    stage.totals = wide ? (stage.rows * stage.pitch) + (summed_rows * kPartials) : summed_rows * stage.pitch;
+    return stage.totals + (2 * summed_rows);
+  };
+  while (floats_for(layout.rows) > kSharedFloats) --layout.rows;
+  return sizeof(float) * floats_for(layout.rows);
 }
 
 size_t use_segment_sums(Layout& layout, int sums) {
@@ -53,7 +70,7 @@ size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
 
 int block_threads(int64_t row_threads) {
   // What is left over after the last whole row is wasted, so wide rows get larger blocks.
-  if (row_threads * 4 <= tuning::kHeadThreads) return tuning::kHeadThreads;
+  if (row_threads * 4 <= tuning::kHeadThreads || tuning::kHeadThreads % row_threads == 0) return tuning::kHeadThreads;
   return std::max(kMaxHeadThreads, whole_warps(row_threads));
 }
 
@@ -72,22 +89,27 @@ int64_t widest_row(const Plan& plan) {
   return widest;
 }
 
-Geometry deal_heads(Plan& plan, int64_t longest, int staged) {
+Geometry deal_heads(Plan& plan, int64_t longest, int staged, bool every_weight) {
   const Pass& pass = plan.pass;
-  const int threads = block_threads(widest_row(plan));
+  int64_t widest = 1;
+  for (int i = 0; i < pass.stream_count; ++i) {
+    const Stream& stream = pass.streams[i];
+    Layout& layout = plan.layouts[i];
+    const bool one_head = !every_weight && (stream.norm.across_heads || stream.norm.weight.head != 0);
+    set_run(layout, stream.heads, one_head ? 1 : longest);
+    layout.row_threads = Divisor::of(layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1));
+    if (needs_whole_rows(pass, stream)) widest = std::max<int64_t>(widest, layout.row_threads.value);
+  }
+  const int threads = block_threads(widest);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};
   for (int i = 0; i < pass.stream_count; ++i) {
     const Stream& stream = pass.streams[i];
     Layout& layout = plan.layouts[i];
-    // A thread reads its weights once.
-    const bool one_head = stream.norm.across_heads || stream.norm.weight.head != 0;
-    set_run(layout, stream.heads, one_head ? 1 : longest);
     layout.threads = threads;
     if (staged > 0 && needs_whole_rows(pass, stream)) {
-      layout.row_threads = Divisor::of(row_threads(stream, layout));
       layout.rows = layout.row_threads.divide(threads).quotient;
       if (stream.norm)
-        geometry.shared_bytes = std::max(geometry.shared_bytes, use_staged_sums(layout, staged));
+        geometry.shared_bytes = std::max(geometry.shared_bytes, use_stage(layout, staged));
       layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
     }
     const uint32_t work = countable(int64_t{plan.slab} * layout.groups.value * layout.items.value);

@@ -12,12 +12,15 @@ namespace rk::cuda {
 // The items of all streams and tokens.
 int64_t total_items(const Plan& plan);
 
+// Whether there is work enough for threads to take two items each.
+bool is_busy(const Plan& plan, bool norms, int device);
+
 // Cuts the heads into even runs of at most `longest`.
 void set_run(Layout& layout, int heads, int64_t longest);
 
 // These prepare the layout for StagedSums, SegmentSums or row_sums() to take `sums` sums of each
-// row, and return the bytes of shared memory.
-size_t use_staged_sums(Layout& layout, int sums);
+// row, and return the bytes of shared memory. The first takes as many of `layout.rows` as fit.
+size_t use_stage(Layout& layout, int sums);
 size_t use_segment_sums(Layout& layout, int sums);
 size_t use_row_sums(const Stream& stream, Layout& layout, int sums);
 
@@ -31,7 +34,7 @@ void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
 int64_t widest_row(const Plan& plan);
 
 // Gives each thread one item of up to `longest` heads. A thread takes `staged` StagedSums at once,
-// or none.
-Geometry deal_heads(Plan& plan, int64_t longest, int staged);
+// or none. Unless it reads `every_weight`, a thread takes only heads that share theirs.
+Geometry deal_heads(Plan& plan, int64_t longest, int staged, bool every_weight = false);
 
 }  // namespace rk::cuda

@@ -2,7 +2,7 @@
 // before the first use of any, and the longest chain, from position to table, comes first.
 #pragma once
 
-#include "cuda/direct.h"
+#include "cuda/direct_seat.cuh"
 #include "cuda/kernels.h"
 #include "cuda/output.cuh"
 #include "cuda/rotate.cuh"
@@ -10,45 +10,21 @@
 
 namespace rk::cuda {
 
-RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t head = 0) {
-  return (b * steps.batch) + (s * steps.token) + (head * steps.head);
-}
-
-template <typename Byte>
-RK_DEVICE Byte* stepped(Byte* base, int32_t steps, int size) {
-  return base + (int64_t{steps} * size);
-}
-
-// The chunks of item_at()'s item. A plain item with only one has it twice.
-RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index) {
-  const int pairs = stream.rotated_items;
-  if (index < pairs) return {stream.leading_chunks + index, stream.leading_chunks + pairs + index};
-  const auto plain = [&](int i) { return i < stream.leading_chunks ? i : i + (2 * pairs); };
-  const int first = plain(index - pairs);
-  const int second = plain(index - pairs + stream.plain_items);
-  return {first, second < stream.chunks ? second : first};
-}
-
-// Clears and sets the options that a kernel is compiled without and with.
-template <int kRun, bool kStaged>
-RK_DEVICE Settings known(Settings settings) {
-  if (kRun == 1 && !kStaged) settings.options &= ~kNotForOneHead;
-  settings.set(Option::kRoundSum, true);
-  if (!kStaged) settings.set(Option::kExactMean, true);
-  return settings;
-}
-
 // One item of kRun heads. Weight is void if no stream has a norm. A kStaged kernel takes norms of
 // any layout, and the fp32 output.
-template <typename T, typename Table, typename Weight, int kRun, bool kStaged, bool kAligned = true>
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode>
 class DirectThread {
+  static constexpr bool kExtra = kMode == Mode::kExtra;
+  static constexpr bool kAcross = kMode == Mode::kAcross;
+  static constexpr Tables kTables = kMode == Mode::kFullWidth ? Tables::kFullWidth : Tables::kAny;
+  using Angles = Array<Two<Factors<kChunk<T>>>, kSidesOf<kTables>>;
+
  public:
-  // An idle thread takes token 0, and writes nothing.
   RK_DEVICE DirectThread(const DirectPlan& plan, const DirectStream& stream, uint32_t token,
                          int head, int index, bool active)
       : plan_(plan),
         stream_(stream),
-        settings_(known<kRun, kStaged>(pinned(stream.settings))),
+        settings_(known<kRun == 1 && !kStaged && !kExtra, kStaged>(pinned(stream.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),
@@ -56,33 +32,29 @@ class DirectThread {
         both_(kRun > 1 && head + stream.groups.value < stream.heads),
         leads_(active && (index | head) == 0),
         rotated_(index < stream.rotated_items),
-        chunks_(direct_chunks(stream, index)),
+        index_(index),
+ chunks_(direct_chunks(stream, index)),
+ out_chunks_(direct_chunks(stream, index, only(Option::kWriteInterleaved, Option::kReadInterleaved))),
         gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
-        token_read_(plan.lookup, plan.positions + step_to(plan.position_steps, b(), s()),
-                    plan.slots + step_to(plan.slot_steps, b(), s()), b(), s()),
+        token_read_(token_read_at<kExtra>(plan.direct_tokens, plan.lookup, b(), s())),
         in_(pinned(stepped(stream.in,
-                           step_to(stream.in_steps, b(), s(), head) + (chunks_[0] * kSteps),
-                           kStepBytes))),
+                           step_to(stream.in_steps, b(), s(), head) + chunks_[0],
+                           kChunkBytes))),
         in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
         weight_(
             pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
-        table_(pinned(step_to(plan.table_steps, b(), 0, index))),
+        table_(pinned(step_to(plan.direct_tokens.table_steps, b(), 0, index))),
         out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token), 0},
-        out_(pinned(stepped(stream.out, (head * stream.out_steps.head) + (chunks_[0] * kSteps),
+        out_(pinned(stepped(stream.out, (head * stream.out_steps.head) + out_chunks_[0],
                             out_bytes()))) {}
 
-  RK_DEVICE Spans spans(int first_column) const {
-    const auto span = [&](int chunk) {
-      return Span{first_column + (chunk * kChunk<T>), kChunk<T>};
-    };
-    return {span(chunks_[0]), span(chunks_[1])};
-  }
+  RK_DEVICE Spans spans(int first_column) const { return moved(spans_of<T>(chunks_), first_column, 0); }
 
   // Two heads with a norm are for large passes, where registers count for more than latency.
   RK_DEVICE void wait() const {
     if (kNorms && kRun > 1) return wait_for_previous_kernel();
     wait_with(settings_, token_read_.digest(plan_.lookup), in_, gap_, kNorms ? weight_ : nullptr,
-              table_, plan_.cos, plan_.table_gap, out_, out_steps_.batch, out_steps_.token);
+              table_, tokens().cos, tokens().table_gap, out_, out_steps_.batch, out_steps_.token);
   }
 
   template <typename Sums>
@@ -91,98 +63,119 @@ class DirectThread {
     Heads x;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const char* at = stepped(in_, i * in_step_, kStepBytes);
+      const char* at = stepped(in_, i * in_step_, kChunkBytes);
       x[i] = {load(at), load(at + gap_)};
     }
     const bool has_norm = kNorms && settings_.has(Option::kNorm);
-    Two<Factors<kChunk<T>>> weights;
-    if (has_norm) {
-      weights[0].read_chunk(weight_, kDType<Weight>);
-      weights[1].read_chunk(weight_ + (gap_ / kChunkBytes * kWeightBytes), kDType<Weight>);
-    }
+    Weights weights;
+    if constexpr (kNorms) weights = read_weights();
     if ((kRun > 1 || kStaged) && s() + plan_.ahead < plan_.tokens.value) look_ahead();
     const Place place = token_read_.place(plan_, b(), s(), token_, leads_);
-    const Two<Factors<kChunk<T>>> angles = read_angles(place);
+    Angles angles;
+#pragma unroll
+    for (int side = 0; side < kSidesOf<kTables>; ++side) {
+      if (!rotated_ || place.action != Action::kRotate) break;
+      const int32_t shift = side > 0 && plan_.pass.rotation.full_width ? 2 * stream_.rotated_items : 0;
+      angles[side] = read_angles<T, Table, kExtra>(tokens(), plan_.pass.positions, table_ + shift, index_, place);
+    }
     const bool cached = settings_.has(Option::kToCache);
     out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
                    out_bytes());
 
+    const bool norm_last = kExtra && kNorms && settings_.has(Option::kNormLast);
+    if (norm_last) rotate(x, angles, place.action);
     if (has_norm) normalise(x, weights, sums);  // while the table arrives
+    if (kExtra) __syncwarp();  // in place, a result may land on what another lane reads
     if (!active_ || !place.writes(settings_)) return;
     if (kStaged && settings_.has(Option::kWidened)) {
       widen(x[0], head_);
       if (both_) widen(x[kRun - 1], head_ + stream_.groups.value);
     }
-    if (rotated_) {
-      const Rotor<T, Tables::kPlain> rotor(settings_, place.action,
-                                           {angles[0].values(kDType<Table>)},
-                                           {angles[1].values(kDType<Table>)});
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) x[i] = rotor(settings_, x[i]);
-    }
+    if (!norm_last) rotate(x, angles, place.action);
     write(x[0], 0);
     if (both_) write(x[kRun - 1], stream_.groups.value);
   }
 
  private:
   using Heads = Array<Two<Chunk>, kRun>;
+  using Weights = Array<Two<Factors<kChunk<T>>>, kAcross ? kRun : 1>;
   static constexpr bool kNorms = !std::is_void_v<Weight>;
   static constexpr int kWeightBytes = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
 
-  // Of a stream's input and output.
-  static constexpr int kSteps = kAligned ? 1 : kChunk<T>;
-  static constexpr int kStepBytes = kChunkBytes / kSteps;
-
-  RK_DEVICE static Chunk load(const char* at) {
-    return kAligned ? load_at<T, true>(at, 1, kChunk<T>) : load_shifted<T>(at);
-  }
+  RK_DEVICE static Chunk load(const char* at) { return load_at<T, true>(at, 1, kChunk<T>); }
 
   template <int kWords>
   RK_DEVICE void store(int32_t steps, const Two<Words<kWords>>& words) const {
-    constexpr int kBytes = kWords * 4 / kChunk<T>;
-    char* at = stepped(out_, steps, kChunk<T> * kBytes / kSteps);
-    store_at<kBytes, kAligned>(at, 1, kChunk<T>, words[0]);
-    store_at<kBytes, kAligned>(at + (gap_ / int{sizeof(T) / kBytes}), 1, kChunk<T>, words[1]);
+    constexpr int kBytes = kWords * 4;
+    char* at = stepped(out_, steps, kBytes);
+    if (rotated_ && only(Option::kReadInterleaved, Option::kWriteInterleaved)) {
+      // The item's pairs are two runs of half a chunk, as they are in the table.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        store_nth<kBytes / 2>(words[i / 2], i % 2, at + (((i * stream_.rotated_items) - index_) * (kBytes / 2)));
+      }
+      return;
+    }
+    store_nth<kBytes>(words[0], 0, at);
+    store_nth<kBytes>(words[1], 0, at + (kExtra ? (out_chunks_[1] - out_chunks_[0]) * kBytes : gap_ / (kChunkBytes / kBytes)));
   }
 
+  RK_DEVICE bool only(Option interleaved, Option other_side) const {
+    return kExtra && settings_.has(interleaved) && !settings_.has(other_side);
+  }
+
+  RK_DEVICE const DirectTokens& tokens() const { return plan_.direct_tokens; }
+  RK_DEVICE int further_heads() const { return both_ ? stream_.groups.value : 0; }
   RK_DEVICE uint32_t b() const { return where_.quotient; }
   RK_DEVICE uint32_t s() const { return where_.remainder; }
   RK_DEVICE int out_bytes() const {
-    return settings_.has(Option::kQuantise) ? kStepBytes / sizeof(T) : kStepBytes;
+    return settings_.has(Option::kQuantise) ? kChunkBytes / sizeof(T) : kChunkBytes;
   }
 
   RK_DEVICE void look_ahead() const {
     const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      prefetch_at(stepped(in_, ahead + (i * in_step_), kStepBytes));
-      prefetch_at(stepped(in_, ahead + (i * in_step_), kStepBytes) + gap_);
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kChunkBytes));
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kChunkBytes) + gap_);
     }
-    if (leads_)
-      token_read_.prefetch(plan_.lookup, step_to(plan_.position_steps, 0, plan_.ahead),
-                           step_to(plan_.slot_steps, 0, plan_.ahead));
+    if (leads_) prefetch_ids(token_read_, plan_);
   }
 
-  RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const Place& place) const {
-    constexpr int kBytes = kChunk<T> / 2 * sizeof(Table);
-    Two<Factors<kChunk<T>>> angles;
-    if (!rotated_ || place.action != Action::kRotate) return angles;
-    const int32_t low = table_ + step_to(plan_.table_steps, 0, place.rows[0]);
-    const int32_t high = low + plan_.table_gap;
+  RK_DEVICE Weights read_weights() const {
+    Weights weights;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const char* table = i == 0 ? plan_.cos : plan_.sin;
-      angles[i].read_halves({stepped(table, low, kBytes), stepped(table, high, kBytes)},
-                            {true, true}, kDType<Table>);
+    for (int i = 0; i < (kAcross ? 2 * kRun : 2); ++i) {
+      Factors<kChunk<T>>& factors = weights[i / 2][i % 2];
+      const int32_t steps = (i / 2 * further_heads() * stream_.weight_step) + (i % 2 * (gap_ / kChunkBytes));
+      factors.template set_ones<Weight>();
+      if (settings_.has(Option::kWeighted)) factors.read_chunk(stepped(weight_, steps, kWeightBytes), kDType<Weight>);
     }
-    return angles;
+    return weights;
+  }
+
+  RK_DEVICE void rotate(Heads& x, const Angles& angles, Action action) const {
+    if (!rotated_) return;
+    const auto values = [&](int i) {
+      typename Rotor<T, kTables>::Sides sides;
+#pragma unroll
+      for (int side = 0; side < kSidesOf<kTables>; ++side) {
+        sides[side] = angles[side][i].values(kDType<Table>);
+        if (kExtra) sides[side] = scaled<T>(plan_.pass.rotation, sides[side]);
+      }
+      return sides;
+    };
+    const Rotor<T, kTables> rotor(settings_, action, values(0), values(1));
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) x[i] = rotor(settings_, x[i]);
   }
 
   template <typename Sums>
-  RK_DEVICE void normalise(Heads& x, const Two<Factors<kChunk<T>>>& weights, Sums& sums) const {
+  RK_DEVICE void normalise(Heads& x, const Weights& weights, Sums& sums) const {
     const auto put = [&](int i) {
       const Two<Values<T>> values = unpack_both<T>(x[i]);
-      sums.template put<true>(i, values * values, active_);
+      const int further = kAcross ? i * further_heads() * stream_.chunks * kChunk<T> : 0;
+      sums.template put<true>(kAcross ? 0 : i, values * values, active_, further);
     };
     if constexpr (kStaged) {
 #pragma unroll
@@ -194,9 +187,9 @@ class DirectThread {
     for (int i = 0; i < kRun; ++i) {
       if (!kStaged) put(i);
       const Two<Values<T>> y =
-          normalised<T>(settings_, unpack_both<T>(x[i]), x[i], Rms(sums.total(i), settings_));
-      const Two<Values<T>> w = {weights[0].values(kDType<Weight>),
-                                weights[1].values(kDType<Weight>)};
+          normalised<T>(settings_, unpack_both<T>(x[i]), x[i], {rms_of(sums.total(kAcross ? 0 : i), settings_)});
+      const Two<Factors<kChunk<T>>>& own = weights[kAcross ? i : 0];
+      const Two<Values<T>> w = {own[0].values(kDType<Weight>), own[1].values(kDType<Weight>)};
       x[i] = pack_both<T>(y * with_offset(settings_, w));
     }
   }
@@ -211,10 +204,10 @@ class DirectThread {
     }
   }
 
-  RK_DEVICE void write(const Two<Chunk>& x, int further_heads) const {
-    const int32_t steps = further_heads * stream_.out_steps.head;
+  RK_DEVICE void write(const Two<Chunk>& x, int further) const {
+    const int32_t steps = further * stream_.out_steps.head;
     if (settings_.has(Option::kQuantise)) {
-      store(steps, quantised<T>(x, stream_.scale[(head_ + further_heads) * stream_.scale_step]));
+      store(steps, quantised<T>(x, stream_.scale[(head_ + further) * stream_.scale_step]));
     } else {
       store(steps, x);
     }
@@ -230,9 +223,11 @@ class DirectThread {
   bool both_;  // otherwise the second head is the first again, and is not written
   bool leads_;
   bool rotated_;
+  int index_;
   Two<int> chunks_;
+  Two<int> out_chunks_;
   int gap_;  // bytes from the first chunk to the second
-  TokenRead token_read_;
+  TokenRead<kExtra> token_read_;
   const char* in_;
   int32_t in_step_;
   const char* weight_;
@@ -242,41 +237,35 @@ class DirectThread {
 };
 
 // The bound on threads is there to bound registers: to 64, 80 or 96.
-template <typename Table, typename Weight, int kRun, bool kStaged>
+template <typename Table, typename Weight, int kRun, bool kStaged, Mode kMode>
 constexpr int direct_bound() {
-  if (std::is_void_v<Weight>) return 1024;
-  const bool lean = !kStaged && sizeof(Table) == 2;
+  if (std::is_void_v<Weight>) return kMode == Mode::kFullWidth ? 768 : 1024;
+  const bool lean = !kStaged && kMode == Mode::kPlain && sizeof(Table) == 2;
   if (kRun == 1) return lean ? 1024 : 768;
   return lean ? 768 : 640;
 }
 
-template <typename T, typename Table, typename Weight, int kRun, bool kStaged, bool kAligned = true>
-__global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged>())
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode = Mode::kPlain>
+__global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged, kMode>())
     direct_kernel(const __grid_constant__ DirectPlan plan) {
-  using Thread = DirectThread<T, Table, Weight, kRun, kStaged, kAligned>;
-  const int which = int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block};
-  const DirectStream& stream = plan.streams[which];
-  const auto [task, index] =
-      stream.items.divide(((blockIdx.x - stream.first_block) * stream.threads) + threadIdx.x);
-  const auto [step, head] = stream.groups.divide(task);
-  const uint32_t token = (blockIdx.y * plan.slab) + step;
-  const bool active = step < plan.slab && token < plan.total;
+  using Thread = DirectThread<T, Table, Weight, kRun, kStaged, kMode>;
+  const DirectSeat seat(plan, kStaged);
+  const DirectStream& stream = plan.streams[seat.stream];
 
   if constexpr (kStaged) {
-    const Layout& layout = plan.layouts[which];
-    const bool seated = active && threadIdx.x < stream.threads;
-    Thread thread(plan, stream, seated ? token : 0, head, index, seated);
-    const auto [row, seat] = layout.row_threads.divide(threadIdx.x);
+    const DirectPlan::Staging& staging = plan.stagings[seat.stream];
+    Thread thread(plan, stream, seat.token, seat.group, seat.index, seat.active);
+    const auto [row, in_row] = staging.row_threads.divide(threadIdx.x);
     // Across heads, a head's columns follow those of the heads before it.
-    const int heads_before = kRun == 1 ? stream.items.divide(seat).quotient : 0;
-    StagedSums<kRun> sums(layout, row, seat,
-                          thread.spans(heads_before * stream.chunks * kChunk<T>));
+    constexpr bool kOneRow = kRun == 1 || kMode == Mode::kAcross;
+    const int heads_before = kOneRow ? stream.items.divide(in_row).quotient : 0;
+    StagedSums<kOneRow ? 1 : kRun> sums(staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
     thread.wait();
     thread.run(sums);
   } else {
     // All lanes of a head leave together, so the shuffles of those that stay are whole.
-    if (!active) return;
-    Thread thread(plan, stream, token, head, index, true);
+    if (!seat.active) return;
+    Thread thread(plan, stream, seat.token, seat.group, seat.index, true);
     DirectSums<kRun> sums;
     thread.wait();
     thread.run(sums);

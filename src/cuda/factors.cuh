@@ -18,13 +18,27 @@ struct Format {
 template <int N>
 class Factors {
  public:
-  RK_DEVICE void read_chunk(const char* address, DType dtype) {
+  // kCount pieces of kLength, of which piece i is at address_of(i, bytes of an element).
+  template <int kCount, int kLength = N / kCount, typename AddressOf>
+  RK_DEVICE void read(DType dtype, const AddressOf& address_of) {
     if (dtype == DType::kFloat32) {
-      load_piece<0, 16>(words_, address);
-      if constexpr (N == 8) load_piece<4, 16>(words_, address + 16);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) load_nth<4 * kLength>(words_, i, address_of(i, 4));
     } else {
-      load_piece<0, 2 * N>(words_, address);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) load_nth<2 * kLength>(words_, i, address_of(i, 2));
     }
+  }
+
+  template <typename Stored>
+  RK_DEVICE void set_ones() {
+    const auto ones = pack<Stored>(filled<N>(1));
+#pragma unroll
+    for (int i = 0; i < N * int{sizeof(Stored)} / 4; ++i) words_[i] = ones[i];
+  }
+
+  RK_DEVICE void read_chunk(const char* address, DType dtype) {
+    read<1>(dtype, [&](int, int) { return address; });
   }
 
   RK_DEVICE void read_halves(const Two<const char*>& at, const Two<bool>& present, DType dtype) {
@@ -38,17 +52,15 @@ class Factors {
   // Element i of half h is at address_of(h, i), which must exist even past the half's end.
   template <typename AddressOf>
   RK_DEVICE void gather(DType dtype, const AddressOf& address_of) {
-    if (dtype == DType::kFloat32) {
-      gather<4>(address_of);
-    } else {
-      gather<2>(address_of);
-    }
+    read<N>(dtype, [&](int i, int) { return address_of(i / kHalf, i % kHalf); });
   }
 
-  RK_DEVICE Floats<N> values(DType dtype) const {
-    if (dtype == DType::kFloat32) return unpack<float, N>(words_);
-    if (dtype == DType::kBFloat16) return unpack<BFloat, N>(words_);
-    return unpack<Half, N>(words_);
+  // The first kCount.
+  template <int kCount = N>
+  RK_DEVICE Floats<kCount> values(DType dtype) const {
+    if (dtype == DType::kFloat32) return unpack<float, kCount>(words_);
+    if (dtype == DType::kBFloat16) return unpack<BFloat, kCount>(words_);
+    return unpack<Half, kCount>(words_);
   }
 
  private:
@@ -56,21 +68,26 @@ class Factors {
 
   template <int kPiece>
   RK_DEVICE void read_halves(const Two<const char*>& at, const Two<bool>& present) {
-    if (present[0]) load_piece<0, kPiece>(words_, at[0]);
-    if (present[1]) load_piece<kPiece / 4, kPiece>(words_, at[1]);
-  }
-
-  template <int kBytes, typename AddressOf>
-  RK_DEVICE void gather(const AddressOf& address_of) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const char* address = address_of(i / kHalf, i % kHalf);
-      set_element<kBytes>(words_, i, *reinterpret_cast<const Bits<kBytes>*>(address));
-    }
+    if (present[0]) load_nth<kPiece>(words_, 0, at[0]);
+    if (present[1]) load_nth<kPiece>(words_, 1, at[1]);
   }
 
   Words<N> words_ = {};
 };
+
+// Reads two sets at once, in kCount pieces of kLength. Piece p of set i is at address_of(i, p, bytes of an element).
+template <typename T, int kCount, int kLength = kChunk<T> / kCount, typename AddressOf>
+RK_DEVICE Two<Factors<kChunk<T>>> read_both(DType dtype, const AddressOf& address_of) {
+  const auto read_as = [&](DType known) {
+    Two<Factors<kChunk<T>>> both;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      both[i].template read<kCount, kLength>(known, [&](int p, int size) { return address_of(i, p, size); });
+    }
+    return both;
+  };
+  return dtype == DType::kFloat32 ? read_as(DType::kFloat32) : read_as(DType::kFloat16);
+}
 
 // A chunk of a weight, or of another tensor along the channels, that starts at `at`.
 template <typename T>

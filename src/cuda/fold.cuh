@@ -8,30 +8,33 @@ namespace rk::cuda {
 
 using Partials = Floats<kPartials / kSumLanes>;
 
+RK_DEVICE float from_lane(float value, int lanes) { return __shfl_xor_sync(~0U, value, lanes); }
+
+// Of two lanes `lanes` apart, the lower gets the sum of their `low`s and the upper of their `high`s.
+RK_DEVICE float trade(float low, float high, int lanes) {
+  const bool upper = (threadIdx.x & lanes) != 0;
+  return (upper ? high : low) + from_lane(upper ? low : high, lanes);
+}
+
 // Lane t of each 64 / N holds partials Nt to Nt + N - 1, and all get the total. The whole warp
 // calls. At distances 16 and 8 the two lanes each take half of the additions, which saves shuffles.
 template <int N>
 RK_DEVICE float fold(const Floats<N>& partials) {
   constexpr int kSixteen = 16 / N;  // the lanes between partials 16 apart
   constexpr int kEight = 8 / N;
-  const auto other = [](float value, int lanes) { return __shfl_xor_sync(~0U, value, lanes); };
-  const auto trade = [&](float low, float high, int lanes) {
-    const bool upper = (threadIdx.x & lanes) != 0;
-    return (upper ? high : low) + other(upper ? low : high, lanes);
-  };
   const auto of_two = [&](int i) { return trade(partials[i], partials[i + 1], kSixteen); };
   float sum = of_two(0);
   if constexpr (N == 2) {
-    sum += other(sum, kEight);
-    sum += other(sum, 2);
+    sum += from_lane(sum, kEight);
+    sum += from_lane(sum, 2);
   } else {
     sum = trade(sum, of_two(2), kEight);
     if constexpr (N == 8) sum += trade(of_two(4), of_two(6), kEight);
-    if constexpr (N == 4) sum += other(sum, 1);
+    if constexpr (N == 4) sum += from_lane(sum, 1);
   }
-  sum += other(sum, N == 2 ? 1 : kEight);  // distance 2
-  sum += other(sum, kSixteen);             // distance 1
-  return sum + other(sum, 2 * kSixteen);
+  sum += from_lane(sum, N == 2 ? 1 : kEight);  // distance 2
+  sum += from_lane(sum, kSixteen);             // distance 1
+  return sum + from_lane(sum, 2 * kSixteen);
 }
 
 RK_DEVICE Partials joined(const float4 low, const float4 high) {

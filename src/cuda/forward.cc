@@ -9,6 +9,7 @@
 #include "cuda/hidden.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
+#include "cuda/pieces.h"
 #include "cuda/tuning.h"
 
 namespace rk::cuda {
@@ -20,7 +21,7 @@ bool all_aligned(const Pass& pass) {
   const Extras& extras = pass.extras;
   const int chunk = chunk_size(pass);
   return std::ranges::all_of(streams_of(pass),
-                             [&](const Stream& stream) { return is_aligned(pass, stream); }) &&
+                             [&](const Stream& stream) { return is_aligned(pass, stream, chunk); }) &&
          is_aligned(extras.residual, chunk) && is_aligned(extras.bias, chunk) &&
          is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
 }
@@ -28,12 +29,7 @@ bool all_aligned(const Pass& pass) {
 Kernel choose_kernel(const Plan& plan) {
   const Pass& pass = plan.pass;
   const Stream& first = pass.streams[0];
-  if (pass.rotation.full_width || pass.rotation.rounding == Rounding::kFp32TiesAway) {
-    if (first.norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32) {
-      fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
-    }
-    return Kernel::kFullWidthHeads;
-  }
+  if (needs_full_width(pass)) return Kernel::kFullWidthHeads;
   if (!only_normalises(pass))
     return widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows;
   if (first.norm.across_heads) return Kernel::kLongNorm;
@@ -81,6 +77,9 @@ void deal_long_rows(Plan& plan, Geometry& geometry) {
 }  // namespace
 
 void run(const Pass& pass, int device, const rk_context& context) {
+  if (needs_full_width(pass) && (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32)) {
+    fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
+  }
   Plan plan = {.faults = open_sink(context, device), .pass = pass};
   Extras& extras = plan.pass.extras;
   merge_heads(plan.pass.streams[0], {&extras.residual, &extras.bias, &extras.sum, &extras.widened});
@@ -89,7 +88,7 @@ void run(const Pass& pass, int device, const rk_context& context) {
   look_ahead(plan);
   const bool aligned = all_aligned(plan.pass);
   if (aligned && try_hidden(plan, device, context)) return;
-  if (try_direct(plan, aligned, device, context)) return;
+  if (!tuning::kNoDirect && (aligned ? try_direct(plan, device, context) : try_pieces(plan, device, context))) return;
 
   const Kernel kernel = choose_kernel(plan);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};

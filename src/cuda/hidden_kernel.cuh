@@ -28,7 +28,7 @@ class WarpCut {
     Two<Chunk> x = pack_both<T>({filled<kChunk<T>>(1), filled<kChunk<T>>(1)});
     for_pieces(item, [&](int k, int bytes) {
       Words<kPiece / 4> piece;
-      load_piece<0, kPiece>(piece, at + bytes);
+      load_nth<kPiece>(piece, 0, at + bytes);
 #pragma unroll
       for (int w = 0; w < kPiece / 4; ++w) x[(k + w) / 4][(k + w) % 4] = piece[w];
     });
@@ -40,7 +40,7 @@ class WarpCut {
       Words<kPiece / 4> piece;
 #pragma unroll
       for (int w = 0; w < kPiece / 4; ++w) piece[w] = x[(k + w) / 4][(k + w) % 4];
-      store_piece<0, kPiece>(piece, at + bytes);
+      store_nth<kPiece>(piece, 0, at + bytes);
     });
   }
 
@@ -93,12 +93,12 @@ class BlockCut {
 
   RK_DEVICE Two<Chunk> load(const char* at, int item) const {
     Two<Chunk> x = {};
-    for_chunks(item, [&](int i, int bytes) { load_piece<0, kChunkBytes>(x[i], at + bytes); });
+    for_chunks(item, [&](int i, int bytes) { load_nth<kChunkBytes>(x[i], 0, at + bytes); });
     return x;
   }
 
   RK_DEVICE void store(char* at, int item, const Two<Chunk>& x) const {
-    for_chunks(item, [&](int i, int bytes) { store_piece<0, kChunkBytes>(x[i], at + bytes); });
+    for_chunks(item, [&](int i, int bytes) { store_nth<kChunkBytes>(x[i], 0, at + bytes); });
   }
 
   RK_DEVICE void prefetch(const char* at) const {
@@ -181,14 +181,14 @@ __global__ void __launch_bounds__(kMostThreads)
 
 #pragma unroll
   for (int i = 0; i < kItems; ++i) cut.put(i, unpack_both<T>(x[i]) * unpack_both<T>(x[i]));
-  const Rms rms(cut.total(), settings);
+  const Rms rms = rms_of(cut.total(), settings);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (!cut.has(i)) break;
     if (!kEarlyWeights) w[i] = cut.load(weight, i);
     // Unpacking again takes fewer registers than keeping the floats of every item.
     const Two<Chunk> bits = kItems == 1 ? x[i] : pinned(x[i]);
-    const Two<Values<T>> y = normalised<T>(settings, unpack_both<T>(bits), bits, rms);
+    const Two<Values<T>> y = normalised<T>(settings, unpack_both<T>(bits), bits, {rms});
     cut.store(at(plan.out, row), i, pack_both<T>(y * with_offset(settings, unpack_both<T>(w[i]))));
   }
 }

@@ -23,6 +23,11 @@ struct Item {
 
 RK_DEVICE Span until(int first, int end) { return {first, end - first}; }
 
+// The spans so many channels further on, in a row with `used` fewer channels left after them.
+RK_DEVICE Spans moved(const Spans& spans, int channels, int used) {
+  return each([&](Span span) { return Span{span.first + channels, span.count - used}; }, spans);
+}
+
 // The item of the pairs that start at `low` and at `high`. Unless the rotation both reads and
 // writes neighbours, `high` continues `low`.
 template <typename T, bool kAligned>
@@ -75,39 +80,32 @@ RK_DEVICE int stream_of_block(const Plan& plan) {
          int{blockIdx.x >= plan.layouts[2].first_block};
 }
 
-RK_DEVICE int heads_of_task(int heads, int run, const Divisor& groups, int first) {
-  return run - int{first + ((run - 1) * static_cast<int>(groups.value)) >= heads};
-}
-
-// A task's token and heads. An idle thread gets token 0 and no heads.
+// A token, and the first of the heads that are taken of it. An idle task gets token 0.
 struct Task {
-  uint32_t token = 0;  // counted on across the batch
-  uint32_t b = 0;
-  uint32_t s = 0;
-  uint32_t head = 0;
-  uint32_t head_step = 1;
-  int heads = 0;
+  uint32_t token;  // counted on across the batch
+  uint32_t b;
+  uint32_t s;
+  uint32_t head;
+  bool live;
 
-  RK_DEVICE Task(const Plan& plan, const Stream& stream, const Layout& layout, uint32_t first_token,
-                 uint32_t index, bool active) {
+  Task() = default;
+  RK_DEVICE Task(const Plan& plan, const Layout& layout, uint32_t first_token, uint32_t index, bool active) {
     const auto [step, group] = layout.groups.divide(index);
-    active = active && step < plan.slab && first_token + step < plan.total;
-    token = active ? first_token + step : 0;
+    live = active && step < plan.slab && first_token + step < plan.total;
+    token = live ? first_token + step : 0;
     const auto [batch_row, within] = plan.tokens.divide(token);
     b = batch_row;
     s = within;
     head = group;
-    head_step = layout.groups.value;
-    heads = active ? heads_of_task(stream.heads, layout.run, layout.groups, group) : 0;
   }
 
   // Whether the task is to prefetch the same heads of the token plan.ahead further on.
   RK_DEVICE bool looks_ahead(const Plan& plan) const {
-    return heads > 0 && s + plan.ahead < plan.tokens.value;
+    return live && s + plan.ahead < plan.tokens.value;
   }
 
   RK_DEVICE int64_t offset(const View& view, uint32_t further_heads = 0) const {
-    return view.offset(b, s, head + (further_heads * head_step));
+    return view.offset(b, s, head + further_heads);
   }
 };
 

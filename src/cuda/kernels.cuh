@@ -8,6 +8,7 @@
 #include "cuda/kernels.h"
 #include "cuda/long_kernels.cuh"
 #include "cuda/norm_kernel.cuh"
+#include "cuda/piece_kernel.cuh"
 
 namespace rk::cuda {
 
@@ -19,7 +20,15 @@ const void* erased(void (*kernel)(Parameter)) {
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
   constexpr bool kNorms = !std::is_void_v<Weight>;
-  if (!variant.aligned) return erased(direct_kernel<T, Table, Weight, 2, kNorms, false>);
+  if constexpr (!kNorms || std::is_same_v<Weight, T>) {
+    if (variant.mode == Mode::kExtra) { return variant.run == 1 ? erased(direct_kernel<T, Table, Weight, 1, false, Mode::kExtra>) : erased(direct_kernel<T, Table, Weight, 2, false, Mode::kExtra>); }
+  }
+  if constexpr (!kNorms && sizeof(T) == 2) {
+    if (variant.mode == Mode::kFullWidth) return erased(direct_kernel<T, Table, Weight, 2, false, Mode::kFullWidth>);
+  }
+  if constexpr (std::is_same_v<Weight, T>) {
+    if (variant.mode == Mode::kAcross) return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kAcross>);
+  }
   if (variant.run == 1) {
     return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms>)
                           : erased(direct_kernel<T, Table, Weight, 1, false>);
@@ -35,16 +44,31 @@ const void* direct_kernel_of(Variant variant) {
   return direct_kernel_of<T, Table, T>(variant);
 }
 
+template <typename T, bool kNorms, int kPiece = kChunk<T> / 2>
+const void* piece_kernel_of(Variant variant) {
+  if constexpr (kPiece > 1) {
+    if (variant.piece < kPiece) return piece_kernel_of<T, kNorms, kPiece / 2>(variant);
+  }
+  return variant.run == 1 ? erased(piece_kernel<T, kPiece, 1, kNorms>) : erased(piece_kernel<T, kPiece, 2, kNorms>);
+}
+
+template <typename T, typename Rows>
+const void* narrow_backward_of(Variant variant) {
+  return variant.staged ? erased(backward_kernel<T, Rows, StagedSums<2>>) : erased(backward_kernel<T, Rows, DirectSums<2>>);
+}
+
 template <typename T, bool kAligned>
 const void* kernel_of(Variant variant) {
   switch (variant.kernel) {
     case Kernel::kDirect:
       return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant)
                                               : direct_kernel_of<T, T>(variant);
+    case Kernel::kPieces:
+      return variant.staged ? piece_kernel_of<T, true>(variant) : piece_kernel_of<T, false>(variant);
     case Kernel::kHeads:
       return erased(head_kernel<T, kAligned, Tables::kAny>);
     case Kernel::kFullWidthHeads:
-      if constexpr (sizeof(T) == 2) return erased(head_kernel<T, kAligned, Tables::kFullWidth>);
+      if constexpr (sizeof(T) == 2) return erased(head_kernel<T, false, Tables::kFullWidth>);
       break;
     case Kernel::kHidden:
       if (variant.run == 0) return erased(hidden_kernel<T, WarpCut<T>>);
@@ -59,14 +83,18 @@ const void* kernel_of(Variant variant) {
       return erased(long_norm_kernel<T, kAligned>);
     case Kernel::kLongRows:
       return erased(long_row_kernel<T>);
-    case Kernel::kDirectHeadsBackward:
-      return erased(backward_kernel<T, true, Tables::kPlain, DirectSums<2>>);
     case Kernel::kHeadsBackward:
-      return erased(backward_kernel<T, kAligned, Tables::kAny, StagedSums<2>>);
+      if (!kAligned) return erased(backward_kernel<T, AnyRows<T, true, false>, StagedSums<2>>);
+      if (variant.mode == Mode::kExtra) return narrow_backward_of<T, DirectRows<T, T, false, true>>(variant);
+      return variant.table == DType::kFloat32 ? narrow_backward_of<T, DirectRows<T, float>>(variant) : narrow_backward_of<T, DirectRows<T, T>>(variant);
     case Kernel::kNarrowNormBackward:
-      return erased(backward_kernel<T, kAligned, Tables::kNone, StagedSums<2>>);
-    case Kernel::kWideNormBackward:
-      return erased(backward_kernel<T, kAligned, Tables::kNone, SegmentSums<2>>);
+      if (!kAligned) return erased(backward_kernel<T, AnyRows<T, false, false>, StagedSums<2>>);
+      return narrow_backward_of<T, DirectRows<T, void>>(variant);
+    case Kernel::kWideNormBackward: {
+      using Rows = std::conditional_t<kAligned, DirectRows<T, void, true>, AnyRows<T, false, true>>;
+      constexpr int kMost = kWidestHeldRow / kMaxRowThreads / (2 * kChunk<T>);
+      return variant.run == 1 ? erased(backward_kernel<T, Rows, SegmentSums<2>>) : erased(backward_kernel<T, Rows, SegmentSums<2>, kMost>);
+    }
     case Kernel::kLongNormBackward:
       return erased(long_backward_kernel<T, kAligned>);
   }

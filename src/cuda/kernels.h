@@ -9,6 +9,7 @@ namespace rk::cuda {
 
 enum class Kernel : uint8_t {
   kDirect,  // takes a DirectPlan
+  kPieces,  // likewise
   kHidden,  // takes a HiddenPlan
 
   // These take a Plan. A thread takes one item of several heads:
@@ -22,7 +23,6 @@ enum class Kernel : uint8_t {
   kLongRows,
 
   // These take a BackwardPlan.
-  kDirectHeadsBackward,
   kHeadsBackward,
   kNarrowNormBackward,
   kWideNormBackward,
@@ -34,15 +34,28 @@ inline constexpr int kMaxHeadThreads = 256;
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int kMostThreads = 1024;
 
+// A gradient's kernel holds a hidden state up to this width.
+inline constexpr int kWidestHeldRow = 16384;
+
+// Options that the direct kernels are compiled for apart, since they cost registers.
+enum class Mode : uint8_t {
+  kPlain,
+  kExtra,  // several axes; forward, also a scaled table, pairings that move channels, a norm after the rotation
+  kFullWidth,  // full-width tables and ties away from zero; no norm
+  kAcross,  // every norm spans heads
+};
+
 struct Variant {
   Kernel kernel;
   bool aligned = true;  // every chunk is whole, and aligned in every tensor but weights and tables
   // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
-  // Heads for each thread: 1 or 2. For kHidden, items: 1, 2, 4, or 0 for a warp to each row.
+  // Items for each thread: 1 or 2. For kHidden also 4, or 0 for a warp to each row.
   int run = 1;
   bool staged = false;  // norms take StagedSums, not DirectSums
+  Mode mode = Mode::kPlain;
+  int piece = 0;  // the channels of one access
 };
 
 const void* float32_kernel(Variant variant);

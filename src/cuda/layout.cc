@@ -1,6 +1,7 @@
 #include "cuda/layout.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "core/error.h"
@@ -34,20 +35,15 @@ Settings settings_of(const Pass& pass, const Stream& stream) {
   return settings;
 }
 
+// Whether a head is a segment, with a chunk of each of its halves in every item.
+bool is_one_segment(const Pass& pass, const Stream& stream) {
+  return stream.width == kSegment && (!stream.rotate || 2 * pass.rotation.pairs == kSegment);
+}
+
 void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   const int chunk = chunk_size(pass);
-  const auto chunks = [&](int count) { return static_cast<int>(ceil_div(count, chunk)); };
   layout.settings = settings_of(pass, stream);
-  if (stream.rotate) {
-    layout.rotated_items = chunks(pass.rotation.pairs);
-    layout.leading_chunks = chunks(stream.offset);
-    layout.tail = stream.offset + (2 * pass.rotation.pairs);
-  }
-  // An output that starts at its input is its input, and then plain channels are already in place.
-  if (stream.norm || !stream.rotate || stream.to_cache || stream.in.data != stream.out.data) {
-    layout.plain_items = (layout.leading_chunks + chunks(stream.width - layout.tail) + 1) / 2;
-  }
-  layout.items = Divisor::of(layout.rotated_items + layout.plain_items);
+  cut_items(pass, stream, chunk, layout);
   if (!stream.norm) return;
 
   layout.count = stream.width * (stream.norm.across_heads ? stream.heads : 1);
@@ -56,6 +52,7 @@ void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   layout.settings.set(Option::kExactMean, exact);
   layout.settings.mean_factor = exact ? 1 / count : count;
   if (layout.count > kNarrowWidth) layout.segments = Divisor::of(ceil_div(layout.count, kSegment));
+  layout.folds_heads = layout.count > kNarrowWidth && is_one_segment(pass, stream) && !regroups(pass, stream);
   layout.width = Divisor::of(stream.width);
   layout.vector_weight = !stream.norm.weight || (is_cut_at(pass, stream, chunk / 2) &&
                                                  is_aligned(stream.norm.weight, chunk / 2));
@@ -72,7 +69,8 @@ Lookup lookup_for(const Pass& pass) {
   const auto words = [](const View& ids) { return ids ? size_of(ids.dtype) / 4 : 0; };
   const bool own_rows = positions.source == PositionSource::kTableRows;
   const bool starts = positions.source == PositionSource::kStarts;
-  const bool simple = positions.source != PositionSource::kPacked && positions.axes == 1 &&
+  const bool near_axes = positions.axes == 1 || std::abs(positions.ids.head) < (1 << 27);
+  const bool simple = positions.source != PositionSource::kPacked && near_axes &&
                       (!starts || positions.batch_step <= pass.tokens);
   const int64_t rows = own_rows ? INT32_MAX : countable(pass.rotation.rows);
   return {
@@ -84,8 +82,10 @@ Lookup lookup_for(const Pass& pass) {
       .position_words = words(positions.ids),
       .slot_words = words(pass.slots.ids),
       .dense = pass.slots.dense,
+      .axes = near_axes ? positions.axes : uint8_t{1},
       .block_size =
           Divisor::of(pass.slots.used && !pass.slots.dense ? pass.slots.block_size : INT32_MAX),
+      .axis_words = static_cast<int32_t>(positions.ids.head * words(positions.ids)),
   };
 }
 
@@ -103,10 +103,8 @@ bool is_aligned(const View& view, int elements) {
          ((view.batch | view.token | view.head) & (elements - 1)) == 0;
 }
 
-bool is_aligned(const Pass& pass, const Stream& stream) {
-  const int chunk = chunk_size(pass);
-  return is_cut_at(pass, stream, chunk) && is_aligned(stream.in, chunk) &&
-         is_aligned(stream.out, chunk);
+bool is_aligned(const Pass& pass, const Stream& stream, int elements) {
+  return is_cut_at(pass, stream, elements) && is_aligned(stream.in, elements) && is_aligned(stream.out, elements);
 }
 
 void merge_heads(Stream& stream, std::initializer_list<View*> others) {
@@ -121,6 +119,20 @@ void merge_heads(Stream& stream, std::initializer_list<View*> others) {
   }
   stream.width *= std::exchange(stream.heads, 1);
   stream.norm.across_heads = false;
+}
+
+void cut_items(const Pass& pass, const Stream& stream, int piece, Layout& layout) {
+  const auto chunks = [&](int count) { return static_cast<int>(ceil_div(count, piece)); };
+  if (stream.rotate) {
+    layout.rotated_items = chunks(pass.rotation.pairs);
+    layout.leading_chunks = chunks(stream.offset);
+    layout.tail = stream.offset + (2 * pass.rotation.pairs);
+  }
+  // An output that starts at its input is its input, and then plain channels are already in place.
+  if (stream.norm || !stream.rotate || stream.to_cache || stream.in.data != stream.out.data) {
+    layout.plain_items = (layout.leading_chunks + chunks(stream.width - layout.tail) + 1) / 2;
+  }
+  layout.items = Divisor::of(layout.rotated_items + layout.plain_items);
 }
 
 void lay_out_channels(Plan& plan) {
@@ -140,8 +152,7 @@ void lay_out_channels(Plan& plan) {
 
 bool folds_directly(const Pass& pass) {
   return std::ranges::all_of(streams_of(pass), [&](const Stream& stream) {
-    return !stream.norm || (stream.width == kSegment && !stream.norm.across_heads &&
-                            (!stream.rotate || 2 * pass.rotation.pairs == kSegment));
+    return !stream.norm || (is_one_segment(pass, stream) && !stream.norm.across_heads);
   });
 }
 

@@ -28,8 +28,8 @@ bool is_cut_at(const Pass& pass, const Stream& stream, int elements);
 // Whether any `elements` channels from a multiple of that many are one aligned piece.
 bool is_aligned(const View& view, int elements);
 
-// Whether every chunk of the stream is whole, and aligned in its input and output.
-bool is_aligned(const Pass& pass, const Stream& stream);
+// Whether every piece of `elements` channels is whole, and aligned in the stream's input and output.
+bool is_aligned(const Pass& pass, const Stream& stream, int elements);
 
 // Makes one head of a token's heads, if a norm spans them and they lie end to end in the stream's
 // views and in `others`.
@@ -45,11 +45,18 @@ inline int64_t segment_threads(const Pass& pass, const Layout& layout) {
   return int64_t{layout.segments.value} * kPartials / chunk_size(pass);
 }
 
+// Cuts a head into items of two pieces, each of `piece` channels.
+void cut_items(const Pass& pass, const Stream& stream, int piece, Layout& layout);
+
 // Fills in everything but the threads, for the plan's pass.
 void lay_out_channels(Plan& plan);
 
-// Whether, in an aligned pass, every norm's items are laid out as DirectSums wants.
+// Whether, in a digested pass, every norm's items are laid out as DirectSums wants.
 bool folds_directly(const Pass& pass);
+
+inline bool needs_full_width(const Pass& pass) {
+  return pass.rotation.full_width || pass.rotation.rounding == Rounding::kFp32TiesAway;
+}
 
 inline bool only_normalises(const Pass& pass) {
   const Stream& stream = pass.streams[0];

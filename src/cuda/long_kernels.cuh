@@ -20,19 +20,19 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
   const Settings& settings = layout.settings;
-  const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x, true);
+  const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x, true);
 
   wait_for_previous_kernel();
-  if (task.heads == 0) return;
+  if (!task.live) return;
   const auto terms = [&](int head, Span span) {
     Item item(plan, task, head, alone(span));
     item.read(settings);
     const Values<T> z = item.values(plan, settings, task)[0];
     return Array<Values<T>, 1>{z * z};
   };
-  const Rms rms(row_sums<T, 1, kAligned>(layout, shared_floats(), terms)[0], settings);
+  const Rms rms = rms_of(row_sums<T, 1, kAligned>(layout, shared_floats(), terms)[0], settings);
 #pragma unroll 1
-  for (int flat = threadIdx.x; flat < task.heads * layout.plain_items; flat += blockDim.x) {
+  for (int flat = threadIdx.x; flat < layout.run * layout.plain_items; flat += blockDim.x) {
     const auto [head, index] = layout.items.divide(flat);
     Item item(plan, task, head, plain_spans<T>(layout, index, stream.width));
     item.read(settings);
@@ -51,7 +51,7 @@ __device__ __noinline__ Rotor<T, Tables::kAny> long_rotor(const Plan& plan, Sett
   const Rotation& rotation = plan.pass.rotation;
   TableRead<T, false, Tables::kAny> table(rotation, task, item, {rotation.cos.dtype, halves});
   table.read(plan, place, item);
-  return table.rotor(rotation, settings, place, item);
+  return table.rotor(rotation, settings, place.action, item);
 }
 
 // A span of a head after its rotation. The span is one element, with anything after it, or a chunk
@@ -88,13 +88,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const Layout& layout = plan.layouts[which];
   const Settings& settings = layout.settings;
   const Norm& norm = stream.norm;
-  const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block,
+  const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block,
                   true);
   const bool norm_last = stream.rotate && norm.stage == NormStage::kAfterRotation;
-  TokenRead token_read(plan, task);
+  TokenRead<> token_read(plan, task);
 
   wait_for_previous_kernel();
-  if (task.heads == 0) return;
+  if (!task.live) return;
   token_read.read(plan.lookup);
   const Place place = token_read.place(plan, task, threadIdx.x == 0 && task.head == 0);
   const auto terms = [&](int head, Span span) {
@@ -102,12 +102,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
         unpack<T>(load_rotated<T>(plan, stream, settings, task, place, head, span, norm_last));
     return Array<Values<T>, 1>{x * x};
   };
-  const Rms rms(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, settings);
+  const Rms rms = rms_of(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, settings);
 
   // A thread keeps to one item of every `rows`-th head. Only a head that is wider than the block
   // takes the outer loop twice, and such a head never moves channels.
   const auto [seat, first_index] = layout.items.divide(threadIdx.x);
-  const bool regroups = stream.rotate && rotation.read_interleaved != rotation.write_interleaved;
   const Format format = weight_format(norm, layout);
 #pragma unroll 1
   for (uint32_t index = first_index; index < layout.items.value; index += blockDim.x) {
@@ -116,23 +115,23 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     const Rotor<T, Tables::kAny> rotor =
         long_rotor<T>(plan, settings, task, place, item, plan.vector_table);
 #pragma unroll 1
-    for (int first = 0; first < task.heads; first += layout.rows) {
+    for (int first = 0; first < layout.run; first += layout.rows) {
       const int head = first + seat;
-      const bool live = seat < layout.rows && head < task.heads;
+      const bool live = seat < layout.rows && head < layout.run;
       Two<Chunk> x = Cursor<T, false>(stream.in, task.offset(stream.in, head), item.in).load(live);
-      Output<T, false> output(stream, settings, task, item.out, head);
+      Output<T, false> output(stream, settings, task, item.out, head, 1);
       output.aim(settings, place);
       if (norm_last) x = rotor(settings, x);
       if (norm && live) {
         WeightsRead<T> weights(norm.weight, task.offset(norm.weight, head), normed, format);
-        x = pack_both<T>(normalised<T>(settings, unpack_both<T>(x), x, rms) *
+        x = pack_both<T>(normalised<T>(settings, unpack_both<T>(x), x, {rms}) *
                          weights.read_values(settings));
         if (widened && output.wanted()) {
           store_as<float, T, false>(widened, task.offset(widened, head), normed, unpack_both<T>(x));
         }
       }
       if (!norm_last) x = rotor(settings, x);
-      if (regroups) __syncthreads();
+      if (regroups(plan.pass, stream)) __syncthreads();
       if (live) output.write(stream, settings, x);
     }
   }
@@ -155,7 +154,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   int buffer = 0;
 #pragma unroll 1
   for (uint32_t index = blockIdx.x; index < gradient.tasks; index += gradient.slots) {
-    const Task task(plan, stream, layout, 0, index, true);
+    const Task task(plan, layout, 0, index, true);
     const auto cursor = [&](const View& view, int head, const Spans& spans) {
       return Cursor<T, kAligned>(view, task.offset(view, head), spans);
     };
@@ -175,7 +174,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     const Slope slope(sums[0], sums[1], settings);
 
 #pragma unroll 1
-    for (int flat = threadIdx.x; flat < task.heads * layout.plain_items; flat += blockDim.x) {
+    for (int flat = threadIdx.x; flat < layout.run * layout.plain_items; flat += blockDim.x) {
       const auto [head, item] = layout.items.divide(flat);
       const Spans spans = plain_spans<T>(layout, item, stream.width);
       const int64_t row = (int64_t{blockIdx.x} * layout.count) + (head * stream.width);

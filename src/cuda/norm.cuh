@@ -11,13 +11,15 @@ RK_DEVICE float mean_of(float sum, const Settings& settings) {
   return sum / settings.mean_factor;
 }
 
-struct Rms {
+struct alignas(8) Rms {
   float value;
   float inverse;
-
-  RK_DEVICE Rms(float sum, const Settings& settings)
-      : value(sqrtf(mean_of(sum, settings) + settings.eps)), inverse(1.0F / value) {}
 };
+
+RK_DEVICE Rms rms_of(float sum, const Settings& settings) {
+  const float value = sqrtf(mean_of(sum, settings) + settings.eps);
+  return {value, 1.0F / value};
+}
 
 template <int N>
 RK_DEVICE Two<Floats<N>> with_offset(const Settings& settings, const Two<Floats<N>>& weights) {
@@ -82,8 +84,7 @@ RK_DEVICE bool is_safe_divisor(float divisor) {
   return divisor >= kSmallestDivisor && divisor <= kLargestDivisor;
 }
 
-// Whether divide_short() can take all of an item's values. None exceeds 2^15 times the rms, and no
-// fp16 is too small. A bf16 zero is not either, but is too rare to be worth telling apart.
+// Whether divide_short() can take all of an item's values. None exceeds 2^15 times the rms, and no fp16 is too small. Zeros are safe too, but rare enough to be told apart in a second look.
 template <typename T>
 RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
   if constexpr (std::is_same_v<T, BFloat>) {
@@ -93,33 +94,46 @@ RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
     __nv_bfloat162 smallest = magnitude(0);
 #pragma unroll
     for (int i = 1; i < 8; ++i) smallest = __hmin2(smallest, magnitude(i));
-    return __hbge2(smallest, __float2bfloat162_rn(kSmallestDividend));
+    if (__hbge2(smallest, __float2bfloat162_rn(kSmallestDividend))) return true;
+    const uint32_t least = bits_as<uint32_t>(float{kSmallestDividend}) >> 16;
+    bool safe = true;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) safe &= ((bits[i / 8][i / 2 % 4] >> (i % 2 * 16)) & 0x7FFF) - 1 >= least - 1;
+    return safe;
   }
   return sizeof(T) == 2;
 }
 
-template <typename T>
+// Applies function(value, rms), where each chunk has a piece of each of kRows rows.
+template <int N, int kRows, typename Function>
+RK_DEVICE Two<Floats<N>> by_rows(Two<Floats<N>> x, const Array<Rms, kRows>& rms, const Function& function) {
+#pragma unroll
+  for (int i = 0; i < 2 * N; ++i) x[i / N][i % N] = function(x[i / N][i % N], rms[i % N * kRows / N]);
+  return x;
+}
+
+template <typename T, int kRows>
 RK_DEVICE Two<Values<T>> divided(const Settings& settings, const Two<Values<T>>& x,
-                                 const Two<Chunk>& bits, const Rms& rms) {
-  if (settings.has(Option::kRoundSum) && are_safe_dividends<T>(bits) &&
-      is_safe_divisor(rms.value)) {
-    const auto divide = [&](float value) { return divide_short(value, rms.value, rms.inverse); };
-    return {each(divide, x[0]), each(divide, x[1])};
+                                 const Two<Chunk>& bits, const Array<Rms, kRows>& rms) {
+  bool safe = settings.has(Option::kRoundSum) && are_safe_dividends<T>(bits);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) safe = safe && is_safe_divisor(rms[i].value);
+  if (safe) {
+    return by_rows(x, rms, [](float value, Rms by) { return divide_short(value, by.value, by.inverse); });
   }
-  const auto divide = [&](float value) {
-    return sizeof(T) == 4 ? value / rms.value : divide_slowly(value, rms.value);
-  };
-  return {each(divide, x[0]), each(divide, x[1])};
+  return by_rows(x, rms, [](float value, Rms by) {
+    return sizeof(T) == 4 ? value / by.value : divide_slowly(value, by.value);
+  });
 }
 
 // What is then multiplied by the weights. `bits` is x rounded to T.
-template <typename T>
+template <typename T, int kRows = 1>
 RK_DEVICE Two<Values<T>> normalised(const Settings& settings, Two<Values<T>> x,
-                                    const Two<Chunk>& bits, const Rms& rms) {
+                                    const Two<Chunk>& bits, const Array<Rms, kRows>& rms) {
   if (settings.has(Option::kDivide)) {
     x = divided<T>(settings, x, bits, rms);
   } else {
-    x = x * rms.inverse;
+    x = by_rows(x, rms, [](float value, Rms by) { return value * by.inverse; });
   }
   if (sizeof(T) == 2 && settings.has(Option::kRoundBeforeWeight)) {
     x = {rounded<T>(x[0]), rounded<T>(x[1])};

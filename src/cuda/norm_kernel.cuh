@@ -33,9 +33,9 @@ class NormItem {
 
   RK_DEVICE void look_ahead(const Plan& plan, const Settings& settings, const Task& task) const {
     if (!task.looks_ahead(plan)) return;
-    in_.prefetch(plan.ahead * plan.pass.streams[0].in.token);
+    in_.moved(plan.ahead * plan.pass.streams[0].in.token).prefetch();
     if (settings.has(Option::kResidual))
-      residual_.prefetch(plan.ahead * plan.pass.extras.residual.token);
+      residual_.moved(plan.ahead * plan.pass.extras.residual.token).prefetch();
   }
 
   // What is normalised.
@@ -58,7 +58,7 @@ class NormItem {
 
   RK_DEVICE void write(const Plan& plan, const Settings& settings, const Task& task,
                        const Two<Values<T>>& z, const Rms& rms) const {
-    const Two<Values<T>> scaled = normalised<T>(settings, z, pack_both<T>(z), rms);
+    const Two<Values<T>> scaled = normalised<T>(settings, z, pack_both<T>(z), {rms});
     const Two<Values<T>> y = scaled * weights_.values(settings);
     const View& inverse_rms = plan.pass.extras.inverse_rms;
     if (inverse_rms && head_ == 0 && spans_[0].first == 0) {
@@ -113,7 +113,7 @@ RK_DEVICE void normalise_item(const Plan& plan, const Task& task, const Spans& s
   sums.template put<kAligned>(0, z * z, true);
   item.write_sum(plan, settings, task, z);
   sums.finish();
-  if (spans[0].count > 0) item.write(plan, settings, task, z, Rms(sums.total(0), settings));
+  if (spans[0].count > 0) item.write(plan, settings, task, z, rms_of(sums.total(0), settings));
 }
 
 // A block takes several rows.
@@ -123,10 +123,10 @@ __global__ void __launch_bounds__(kMaxHeadThreads, 4)
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
   const auto [row, index] = layout.items.divide(threadIdx.x);
-  const Task task(plan, stream, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
+  const Task task(plan, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
                   row < layout.rows);
-  const Spans spans = plain_spans<T>(layout, index, task.heads > 0 ? stream.width : 0);
-  StagedSums<1> sums(layout, row, index, spans);
+  const Spans spans = plain_spans<T>(layout, index, task.live ? stream.width : 0);
+  StagedSums<1> sums(layout, row, spans);
   normalise_item<T, kAligned>(plan, task, spans, sums);
 }
 
@@ -136,8 +136,8 @@ __global__ void __launch_bounds__(kMostThreads)
     wide_norm_kernel(const __grid_constant__ Plan plan) {
   const Stream& stream = plan.pass.streams[0];
   const Layout& layout = plan.layouts[0];
-  const Task task(plan, stream, layout, blockIdx.y * plan.slab, blockIdx.x, true);
-  if (task.heads == 0) return;
+  const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x, true);
+  if (!task.live) return;
   const Spans spans = segment_spans<T>(threadIdx.x, stream.width);
   SegmentSums<1> sums(segments_of(layout), spans);
   normalise_item<T, kAligned>(plan, task, spans, sums);

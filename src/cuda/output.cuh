@@ -40,8 +40,8 @@ template <typename T, bool kAligned>
 class Output {
  public:
   RK_DEVICE Output(const Stream& stream, const Settings& settings, const Task& task,
-                   const Spans& spans, uint32_t head = 0)
-      : head_(task.head + (head * task.head_step)), head_step_(task.head_step) {
+                   const Spans& spans, uint32_t head, uint32_t head_step)
+      : head_(task.head + head), head_step_(head_step) {
     const View& out = stream.out;
     const int size = settings.has(Option::kQuantise) ? 1 : sizeof(T);
     const bool cached = settings.has(Option::kToCache);

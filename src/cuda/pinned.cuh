@@ -28,14 +28,22 @@ RK_DEVICE Array<Element, N> pinned(const Array<Element, N>& values) {
   return each([](const Element& value) { return pinned(value); }, values);
 }
 
+// Tells the compiler what it cannot see of an address that came through assembly or shared memory.
+template <typename Element>
+RK_DEVICE Element* as_global(Element* address) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // An address in global memory.
 template <typename Element>
 RK_DEVICE Element* pinned(Element* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
 #endif
-  return address;
+  return as_global(address);
 }
 
 RK_DEVICE float* pinned_shared(float* address) {

@@ -17,10 +17,6 @@ inline constexpr int kWarp = 32;
 // A sum's 64 partials are held by eight lanes, eight each.
 inline constexpr int kSumLanes = 8;
 
-// In a large pass an earlier task prefetches this many heads of a run, and the run the rest as it
-// goes.
-inline constexpr int kPrefetchedHeads = 4;
-
 // Divides numbers below 2^31 with one multiplication.
 struct Divisor {
   uint32_t value = 1;
@@ -80,6 +76,21 @@ struct Settings {
   RK_HOST_DEVICE void set(Option option, bool on) { options |= on ? bit(option) : 0; }
 };
 
+// From this many terms on, 16 lanes sum a staged row, not four.
+inline constexpr int kLongStagedRow = 512;
+
+// Shared memory for summing rows of terms. The sums of wide rows' segments follow the rows, and it ends in room for the totals. Whole warps sum, so what they sum last has room for a few more rows, which hold garbage.
+struct Stage {
+  int rows = 0;
+  int count = 0;     // terms of a row
+  int padded = 0;    // with zeros, to at least kPartials, and whole quads or segments
+  int summed = 0;    // by the last step: `padded`, or for wide rows kPartials
+  int pitch = 0;     // floats between rows
+  int totals = 0;    // where the room for two floats a row starts
+  Divisor segments;  // of a wide row; at most kPartials
+  bool folded = false;  // the terms are the sums of a wide row's segments
+};
+
 struct Layout {
   Settings settings;
 
@@ -90,21 +101,21 @@ struct Layout {
   int leading_chunks = 0;  // plain chunks before the rotated channels
   int tail = 0;            // the first channel after them
 
-  // Threads. A task is every `groups`-th head of one token, `run` of them or one fewer, so that
-  // the tasks of a token move through its memory side by side. It takes `items` threads.
+  // Threads. A token has `groups` tasks of up to `run` heads. In the direct and head kernels those lie `groups` apart, so that the tasks of a token move through its memory side by side.
   uint32_t first_block = UINT32_MAX;
   int threads = 0;  // of a block that have work
   int rows = 0;     // that a block holds at once, if it holds whole ones
   Divisor row_threads;
   int run = 1;
-  Divisor groups;  // tasks of a token
+  Divisor groups;
 
   // The norm. A row is a head, or all heads of a token.
+  Stage stage;
   int count = 0;     // elements of a row
-  int pitch = 0;     // floats between rows in shared memory
-  int units = 0;     // segments of all staged rows, rounded up to a multiple of 4
+  int pitch = 0;     // floats between SegmentSums' buffers
   Divisor segments;  // of a row; a narrow one counts as 1
   Divisor width;
+  bool folds_heads = false;  // each head is a segment of the row, and its items are as DirectSums wants
   bool vector_weight = false;  // the weight can be read half a chunk at a time
   bool whole_chunks = false;   // no chunk of a row, counted from its start, spans two parts of it
 };
@@ -119,7 +130,7 @@ RK_HOST_DEVICE Segments segments_of(const Layout& layout) {
   return {static_cast<int>(layout.segments.value), layout.pitch};
 }
 
-// A token is surely valid if its id is below `ids`, its position, id + b * batch_step + s *
+// A token is surely valid if its id is below `ids`, on each axis its position, id + b * batch_step + s *
 // token_step, below `rows`, and its slot below `slots`. All are below 2^31.
 struct Lookup {
   uint32_t ids = 0;
@@ -130,7 +141,9 @@ struct Lookup {
   int position_words = 0;  // 32-bit words of an id; 0 if there are none
   int slot_words = 0;
   bool dense = false;
+  uint8_t axes = 1;
   Divisor block_size;
+  int32_t axis_words = 0;  // from the id of one axis to the next
 };
 
 struct Plan {
@@ -143,36 +156,6 @@ struct Plan {
   FaultRecord* faults = nullptr;
   Layout layouts[kMaxStreams];
   Pass pass;
-};
-
-// Blocks of a gradient loop over their tasks, and leave their share of the weight's gradient in
-// the workspace as rows of a matrix, which a second kernel sums.
-struct GradientLayout {
-  View upstream;
-  float* partials = nullptr;  // absent if the weight's gradient is not wanted
-  uint32_t tasks = 0;
-  uint32_t slots = 0;     // tasks in progress at once
-  bool per_head = false;  // each slot keeps to one head, and writes its own row of partials
-};
-
-struct BackwardPlan {
-  Plan plan;
-  GradientLayout gradients[kMaxStreams];
-  View upstream_sum;
-};
-
-struct Reduction {
-  struct Matrix {
-    const float* partials = nullptr;
-    int rows = 0;
-    int columns = 0;  // heads x width, or width
-    int width = 1;
-    View result;
-  };
-  static constexpr int kColumns = 8;  // of a block: one 32-byte sector
-  static constexpr int kThreads = 512;
-
-  Matrix matrices[kMaxStreams];  // one for each blockIdx.y
 };
 
 }  // namespace rk::cuda

@@ -6,31 +6,44 @@
 
 namespace rk::cuda {
 
+// Where an item keeps the k-th of its eight words in the order of memory. Each chunk has a piece of
+// each of kPieces heads, and a head's two pieces follow one another.
+template <int kPieces, typename Chunks>
+RK_DEVICE auto& word_at(Chunks& chunks, int k) {
+  constexpr int kWords = kPieces < 4 ? 4 / kPieces : 1;  // of a piece
+  return chunks[k / kWords % 2][(k / kWords / 2 * kWords) + (k % kWords)];
+}
+
 // From (a0 b0 a1 b1 ...) to (a0 a1 ...) and (b0 b1 ...).
-template <typename T>
+template <typename T, int kPieces>
 RK_DEVICE Two<Chunk> unzip(const Two<Chunk>& in) {
   Two<Chunk> out;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint32_t low = in[i / 2][i % 2 * 2];
-    const uint32_t high = in[i / 2][(i % 2 * 2) + 1];
+    const uint32_t low = word_at<kPieces>(in, 2 * i);
+    const uint32_t high = word_at<kPieces>(in, (2 * i) + 1);
     out[0][i] = sizeof(T) == 4 ? low : __byte_perm(low, high, 0x5410);
     out[1][i] = sizeof(T) == 4 ? high : __byte_perm(low, high, 0x7632);
   }
   return out;
 }
 
-template <typename T>
+template <typename T, int kPieces>
 RK_DEVICE Two<Chunk> zip(const Two<Chunk>& in) {
   Two<Chunk> out;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const uint32_t a = in[0][i];
     const uint32_t b = in[1][i];
-    out[i / 2][i % 2 * 2] = sizeof(T) == 4 ? a : __byte_perm(a, b, 0x5410);
-    out[i / 2][(i % 2 * 2) + 1] = sizeof(T) == 4 ? b : __byte_perm(a, b, 0x7632);
+    word_at<kPieces>(out, 2 * i) = sizeof(T) == 4 ? a : __byte_perm(a, b, 0x5410);
+    word_at<kPieces>(out, (2 * i) + 1) = sizeof(T) == 4 ? b : __byte_perm(a, b, 0x7632);
   }
   return out;
+}
+
+template <typename T>
+RK_DEVICE Values<T> scaled(const Rotation& rotation, const Values<T>& entries) {
+  return rotation.scale == 1 ? entries : rounded<T>(entries * rotation.scale);
 }
 
 // A tie has a zero lowest bit in fp32, so setting it moves ties, and nothing else, past the middle.
@@ -39,8 +52,6 @@ RK_DEVICE float nudged_away(float value) {
 }
 
 enum class Tables : uint8_t {
-  kNone,
-  kPlain,  // one axis, read half a chunk at a time, not scaled
   kAny,
   kFullWidth,  // also full-width ones, and ties away from zero
 };
@@ -49,8 +60,8 @@ enum class Tables : uint8_t {
 template <Tables kTables>
 inline constexpr int kSidesOf = kTables == Tables::kFullWidth ? 2 : 1;
 
-// Rotates the same item of any head of one token.
-template <typename T, Tables kTables>
+// Rotates the same item of any head of one token, or of kPieces heads at once.
+template <typename T, Tables kTables, int kPieces = 1>
 class Rotor {
  public:
   using Sides = Array<Values<T>, kSidesOf<kTables>>;
@@ -74,9 +85,11 @@ class Rotor {
 
   RK_DEVICE Two<Chunk> operator()(const Settings& settings, Two<Chunk> x) const {
     if (!rotated_) return x;
-    if (settings.has(Option::kReadInterleaved)) x = unzip<T>(x);
+    // Pieces of one channel are read and written where they belong.
+    constexpr bool kZips = kPieces < kChunk<T>;
+    if (kZips && settings.has(Option::kReadInterleaved)) x = unzip<T, kPieces>(x);
     if (!keep_) x = is_packed(settings) ? stepwise(x) : in_fp32(settings, x);
-    return settings.has(Option::kWriteInterleaved) ? zip<T>(x) : x;
+    return kZips && settings.has(Option::kWriteInterleaved) ? zip<T, kPieces>(x) : x;
   }
 
  private:

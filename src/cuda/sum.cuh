@@ -1,10 +1,11 @@
 // Sums over rows whose items are in the registers of one block. Each class takes N sums of every
-// row: all threads of the block put() their terms, call finish(), and then ask for each total().
+// row: all threads of the block put() their terms, call finish(), and then ask for each total(). put()'s `further` counts the channels from the spans to the terms.
 #pragma once
 
 #include "cuda/fold.cuh"
 #include "cuda/item.cuh"
 #include "cuda/pinned.cuh"
+#include "cuda/stage.cuh"
 
 namespace rk::cuda {
 
@@ -14,10 +15,10 @@ template <int N>
 class DirectSums {
  public:
   DirectSums() = default;
-  RK_DEVICE DirectSums(const Layout&, int /*row*/, int /*seat*/, const Spans&) {}
+  RK_DEVICE DirectSums(const Layout&, int /*row*/, const Spans&) {}
 
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/) {
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/, uint32_t /*further*/ = 0) {
     totals_[n] = fold(terms[0] + terms[1]);
   }
   RK_DEVICE void finish() {}
@@ -39,7 +40,7 @@ RK_DEVICE Spans segment_spans(int index, int width) {
 template <int N>
 class SegmentSums {
  public:
-  RK_DEVICE SegmentSums(const Layout& layout, int /*row*/, int /*seat*/, const Spans& spans)
+  RK_DEVICE SegmentSums(const Layout& layout, int /*row*/, const Spans& spans)
       : SegmentSums(segments_of(layout), spans) {}
 
   RK_DEVICE SegmentSums(Segments segments, const Spans& spans)
@@ -50,7 +51,6 @@ class SegmentSums {
     }
   }
 
-  // `further` counts the channels from the spans to these terms.
   template <bool kAligned, int kSize>
   RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/, uint32_t further = 0) {
     const float sum = fold(terms[0] + terms[1]);
@@ -77,114 +77,63 @@ class SegmentSums {
   Floats<N> totals_;
 };
 
-// Where a staged row keeps a column. Of each 64, the summing lanes' first four columns come first,
-// and then their other four, so that nobody meets a bank conflict.
-RK_DEVICE uint32_t staged_at(uint32_t column) {
-  return (column & ~63U) | ((column & 4) << 3) | ((column >> 1) & 28) | (column & 3);
-}
-
-// The totals of wide staged rows, a warp for each: they have more than 64 threads.
-RK_DEVICE void add_segments(const Layout& layout, float* sums) {
-  const int segments = layout.segments.value;
-  const int row = threadIdx.x / kWarp;
-  if (row < layout.rows) {
-    Partials partials;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int segment = (threadIdx.x % kSumLanes * 8) + i;
-      partials[i] = segment < segments ? sums[(row * segments) + segment] : 0;
-    }
-    const float sum = fold(partials);
-    if (threadIdx.x % kWarp == 0) sums[layout.units + row] = sum;
-  }
-  __syncthreads();
-}
-
-// For any layout of rows of up to 64 segments: the terms go through shared memory, and eight lanes
-// sum each unit, which is a segment or a narrow row. The units' sums follow the rows, and the
-// totals of wide rows follow those. Rows that are not live hold garbage, and so do their totals.
+// For any layout of rows: the terms go through shared memory. Rows that are not live hold garbage,
+// and so do their totals.
 template <int N>
 class StagedSums {
  public:
-  // `seat` counts the threads of a row. The spans count from the start of the row.
-  RK_DEVICE StagedSums(const Layout& layout, int row, int seat, const Spans& spans)
-      : layout_(layout), spans_(spans), pitch_(layout.pitch) {
-    const bool wide = layout.segments.value > 1;
-    const uint32_t unit_floats = wide ? kSegment : pitch_;
-    const uint32_t first_row = min(row, layout.rows - 1) * N;
-    // A narrow row is padded only as far as some lane reads: one trip, and whole eights.
-    const int padded = wide ? pitch_ : min(pitch_, max(kPartials, (layout.count + 7) & ~7));
-    const uint32_t from_lane = (wide ? kSegment : padded) - (threadIdx.x % kSumLanes * 8);
-    trips_ = pinned((from_lane + kPartials - 1) / kPartials);
-    unit_quads_ = pinned(unit_floats / 4);
-    units_ = pinned(static_cast<uint32_t>(layout.units));
-    rows_ = pinned_shared(shared_floats() + (first_row * pitch_));
-    sums_ = pinned_shared(shared_floats() + (units_ * unit_floats));
-    total_ = pinned((wide ? units_ : 0) + first_row);
-    if (row >= layout.rows) return;
-#pragma unroll 1
-    for (int column = layout.count + seat; column < padded; column += layout.row_threads.value) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) rows_[(n * pitch_) + staged_at(column)] = 0;
-    }
-  }
+  // The spans count from the start of the row.
+  RK_DEVICE StagedSums(const Layout& layout, int row, const Spans& spans)
+      : StagedSums(layout.stage, row, spans) {}
+
+  RK_DEVICE StagedSums(const Stage& stage, int row, const Spans& spans)
+      : stage_(stage),
+        spans_(spans),
+        summer_(stage),
+        totals_(pinned_shared(shared_floats() + stage.totals)),
+        row_(min(N * row, stage.rows - N)),
+        terms_(pinned_shared(shared_floats() + (row_ * stage.pitch))) {}
 
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live) const {
-    float* row = rows_ + (n * pitch_);
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live, uint32_t further = 0) const {
+    if (stage_.folded) {
+      const float sum = fold(terms[0] + terms[1]);
+      const uint32_t first = spans_[0].first + further;
+      if (live && first % kSegment == 0) terms_[(n * stage_.pitch) + (first / kSegment)] = sum;
+      return;
+    }
+    if (!live) return;
 #pragma unroll
-    for (int i = 0; i < 2 * kSize; i += 4) {
-      const Span span = spans_[i / kSize];
-      const Floats<kSize>& from = terms[i / kSize];
-      const int k = i % kSize;
-      const float4 quad = {from[k], from[k + 1], from[k + 2], from[k + 3]};
-      if constexpr (kAligned) {
-        if (live && span.count > 0)
-          *reinterpret_cast<float4*>(row + staged_at(span.first) + (8 * k)) = quad;
-      } else if (live && span.count >= k + 4 && (span.first & 3) == 0) {
-        *reinterpret_cast<float4*>(row + staged_at(span.first + k)) = quad;
-      } else if (live && span.count > k) {
+    for (int i = 0; i < 2; ++i) {
+      const Span span = spans_[i];
+      float* at = terms_ + (n * stage_.pitch) + span.first + further;
+      if (span.count <= 0) continue;
+      if (kAligned || (span.count >= kSize && span.first % 4 == 0)) {
+        put_terms<kSize>(at, terms[i]);
+      } else {
 #pragma unroll
-        for (int j = k; j < k + 4; ++j) {
-          if (j < span.count) row[staged_at(span.first + j)] = from[j];
+        for (int k = 0; k < kSize; ++k) {
+          if (k < span.count) at[k] = terms[i][k];
         }
       }
     }
   }
 
   RK_DEVICE void finish() const {
-    constexpr int kQuads = kPartials / 4;
-    const uint32_t lane = threadIdx.x % kSumLanes;
     __syncthreads();
-#pragma unroll 1
-    for (uint32_t unit = threadIdx.x / kSumLanes; unit < units_; unit += blockDim.x / kSumLanes) {
-      const float4* quads =
-          reinterpret_cast<const float4*>(sums_) - ((units_ - unit) * unit_quads_) + lane;
-      Partials partials = joined(quads[0], quads[kSumLanes]);
-#pragma unroll 2
-      for (uint32_t trip = 1; trip < trips_; ++trip) {
-        quads += kQuads;
-        partials = partials + joined(quads[0], quads[kSumLanes]);
-      }
-      const float sum = fold(partials);
-      if (lane == 0) sums_[unit] = sum;
-    }
+    summer_.sum([&](int row, float sum) { totals_[row] = sum; });
     __syncthreads();
-    if (N == 1 && total_ >= units_) add_segments(layout_, sums_);
   }
 
-  RK_DEVICE float total(int n) const { return sums_[total_ + n]; }
+  RK_DEVICE float total(int n) const { return totals_[row_ + n]; }
 
  private:
-  const Layout& layout_;
+  const Stage& stage_;
   Spans spans_;
-  int pitch_;
-  uint32_t trips_;  // of 64 columns, in which this lane has some
-  uint32_t unit_quads_;
-  uint32_t units_;
-  uint32_t total_;
-  float* rows_;
-  float* sums_;
+  StageSummer summer_;
+  float* totals_;
+  int row_;
+  float* terms_;
 };
 
 }  // namespace rk::cuda

@@ -39,20 +39,16 @@ class TableRead {
   }
 
   RK_DEVICE Rotor<T, kTables> rotor(const Rotation& rotation, const Settings& settings,
-                                    const Place& place, const Item& item) const {
+                                    Action action, const Item& item) const {
     if (!item.rotated) return {};
     Array<Values<T>, kSidesOf<kTables>> cos;
     Array<Values<T>, kSidesOf<kTables>> sin;
 #pragma unroll
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
-      cos[side] = cos_read_[side].values(format_.dtype);
-      sin[side] = sin_read_[side].values(format_.dtype);
-      if (kTables != Tables::kPlain && rotation.scale != 1) {
-        cos[side] = rounded<T>(cos[side] * rotation.scale);
-        sin[side] = rounded<T>(sin[side] * rotation.scale);
-      }
+      cos[side] = scaled<T>(rotation, cos_read_[side].values(format_.dtype));
+      sin[side] = scaled<T>(rotation, sin_read_[side].values(format_.dtype));
     }
-    return {settings, place.action, cos, sin};
+    return {settings, action, cos, sin};
   }
 
  private:
@@ -76,11 +72,7 @@ class TableRead {
     factors.gather(format_.dtype, [&](int half, int i) {
       const Span span = item.pairs[half];
       const uint32_t pair = kAligned || i < span.count ? span.first + i : item.pairs[0].first;
-      const int axis = positions.axis_of(pair % kMaxMappedPairs);
-      const Words<kMaxAxes>& rows = place.rows;
-      const uint32_t odd = axis == 1 ? rows[1] : rows[3];
-      const uint32_t even = axis == 0 ? rows[0] : rows[2];
-      const uint32_t row = axis % 2 != 0 ? odd : even;
+      const uint32_t row = place.row_of(positions, pair);
       const uint32_t column = pair - item.pairs[0].first + shift;
       return first + (row * (table.token * format_.size())) +
              (column * (table.channel * format_.size()));

@@ -25,7 +25,7 @@ GPU_PACKAGES = {"FlashInfer": "flashinfer", "Liger": "liger_kernel"}
 
 
 def ropekit(buffers: Any) -> harness.Call:
-    call: harness.Call = buffers.run
+    call: harness.Call = buffers.bind()
     return call
 
 

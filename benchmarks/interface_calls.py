@@ -71,7 +71,7 @@ def from_numpy(buffers: Buffers) -> Calls:
         return {}
     arrays: Any = copy.copy(buffers)
     vars(arrays).update({name: _as_numpy(value) for name, value in vars(buffers).items()})
-    calls: Calls = {OURS: arrays.run, "NumPy": partial(_numpy_hidden, arrays)}
+    calls: Calls = {OURS: arrays.bind(), "NumPy": partial(_numpy_hidden, arrays)}
     if isinstance(buffers, LayerBuffers):
         cos, sin = (x.numpy()[:, None, None] for x in buffers.table_rows())
         calls["NumPy"] = partial(_numpy_layer, arrays, cos, np.concatenate([-sin, sin], -2))
@@ -87,7 +87,7 @@ def _eager(buffers: Buffers) -> dict[str, Contender]:
 def _run(buffers: Buffers) -> Any:
     """A compiled model splits its packed projection inside the graph."""
     if isinstance(buffers, LayerBuffers) and buffers.layer.layout == "packed":
-        return buffers.run(buffers.split(buffers.projection))
+        return buffers.bind(buffers.split(buffers.projection))()
     return buffers.run()
 
 

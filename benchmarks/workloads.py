@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -191,24 +191,28 @@ class LayerBuffers:
         index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
         return [self.table.cos[index], self.table.sin[index]]
 
-    def run(self, inputs: list[Tensor] | None = None) -> Any:
-        """Calls ropekit, and returns what a peer must.
+    def run(self) -> Any:
+        return self.bind()()
+
+    def bind(self, inputs: list[Tensor] | None = None) -> partial[Any]:
+        """ropekit's call, which returns what a peer must.
 
         That is q and k, or q alone if there is a cache, or the gradients of q, k and any weights.
         """
         layer, (q, k, *v), (q_norm, k_norm) = self.layer, inputs or self.inputs, self.norms
         if layer.backward:
             dq, dk = self.upstream
-            return _native.rope_backward(
-                dq, dk, q, k, self.table, self.positions, q_norm, k_norm,
+            return partial(
+                _native.rope_backward, dq, dk, q, k, self.table, self.positions, q_norm, k_norm,
                 layer.pairing, layer.offset, layer.rounding, "error", False, True, False,
             )  # fmt: skip
         options = layer.pairing, layer.offset, layer.rounding, layer.inplace
         if not layer.cache:
-            return rk.rope(q, k, self.table, self.positions, q_norm, k_norm, *options)
-        return rk.rope_append(
-            q, k, v[0], self.table, self.positions, self.cache, q_norm, k_norm, *options,
-            v_norm=self.v_norm,
+            return partial(rk.rope, q, k, self.table, self.positions, q_norm, k_norm, *options)
+        keywords: dict[str, Any] = {"v_norm": self.v_norm} if self.v_norm else {}
+        return partial(
+            rk.rope_append, q, k, v[0], self.table, self.positions, self.cache,
+            q_norm, k_norm, *options, **keywords,
         )  # fmt: skip
 
     def expected(self) -> list[Any]:
@@ -286,10 +290,16 @@ class HiddenBuffers:
         self.weight = make_weight(hidden.width, hidden.dtype, device)
 
     def run(self) -> Any:
+        return self.bind()()
+
+    def bind(self) -> partial[Any]:
         if self.hidden.backward:
             arguments = self.upstream, self.residual, self.x, self.weight, EPS, False, True, False
-            return _native.rms_norm_backward(*arguments)
-        return rk.rms_norm(self.x, self.weight, EPS, residual=self.residual, **self.hidden.norm)
+            return partial(_native.rms_norm_backward, *arguments)
+        options: dict[str, Any] = self.hidden.norm | (
+            {} if self.residual is None else {"residual": self.residual}
+        )
+        return partial(rk.rms_norm, self.x, self.weight, EPS, **options)
 
     def expected(self) -> list[Any]:
         chosen = sample(self.tokens)

@@ -24,9 +24,23 @@ HEAD_FORMS = ROW_FORMS | {
 
 FUSED = Pass(tokens=5, heads=9, kv_heads=3, layout="packed", q_norm=Form(), k_norm=Form())
 
+NO_NORM = {"q_norm": None, "k_norm": None}
+ACROSS = {"q_norm": HEAD_FORMS["across heads"], "k_norm": HEAD_FORMS["across heads"]}
+AXES = {"positions": "axes", "table_dtype": "bfloat16"}
+
+# Heads whose accesses take four, two and one channels, with the options that go with those.
+PIECES = {"of 72": {"width": 72}, "of 100": {"width": 100}, "unaligned": {"layout": "unaligned"}}
+PIECE_CHANGES = {
+    "interleaved": {"pairing": "interleaved"},
+    "with axes": NO_NORM | AXES,
+    "in fp32": {"dtype": "float32"},
+    "partly rotated": {"rotated": 40, "offset": 8, "faults": "keep"},
+    "without a weight": {"q_norm": Form(weight=None, divide=True), "k_norm": None},
+}
+
 PASS_CHANGES = {
     "plain": {},
-    "no norm": {"q_norm": None, "k_norm": None},
+    "no norm": NO_NORM,
     "norm on q alone": {"k_norm": None},
     "wide norm on q, narrow on k": {"q_norm": Form(across_heads=True), "pairing": PAIRINGS[2]},
     "batch": {"batch": 3},
@@ -41,7 +55,19 @@ PASS_CHANGES = {
     "trailing": {"width": 192, "rotated": 64, "offset": -64},
     "middle": {"rotated": 32, "offset": 16},
     "odd offset": {"rotated": 20, "offset": 3},
-    "partial without norm": {"rotated": 64, "q_norm": None, "k_norm": None},
+    "partial without norm": NO_NORM | {"rotated": 64},
+    "axes with a bf16 table": AXES,
+    "bad positions on axes": AXES | {"faults": "error"},
+    "axes on a leading quarter": AXES | {"width": 256, "rotated": 64},
+    "across heads of 80": ACROSS | {"width": 80, "heads": 15},
+    "across 32 heads": ACROSS | {"heads": 32, "kv_heads": 8},
+    "one head of 100": {"width": 100, "heads": 1, "kv_heads": 1},
+    **{f"{pairing} without norm": NO_NORM | {"pairing": pairing} for pairing in PAIRINGS[2:]},
+    **{
+        f"heads {piece}, {name}": cut | change | {"heads": 13, "kv_heads": 6}
+        for piece, cut in PIECES.items()
+        for name, change in PIECE_CHANGES.items()
+    },
     "kept positions": {"faults": "keep"},
     "bad positions": {"faults": "error"},
     **{f"width {width}": {"width": width} for width in (2, 7, 100, *HEAD_WIDTHS, 2048)},
@@ -64,6 +90,12 @@ APPEND_CHANGES = {
     "unaligned cache": {"cache_layout": "unaligned"},
     "fp8": {"fp8": "one"},
     "fp8 per head": {"fp8": "per_head", "values": "special"},
+    "fp8, interleaved to half": {"fp8": "per_head", "pairing": "interleaved_to_half"},
+    **{
+        f"heads {piece}, fp8 {scales}": cut | {"fp8": scales, "heads": 13, "kv_heads": 6}
+        for piece, cut in PIECES.items()
+        for scales in ("one", "per_head")
+    },
     "latent attention": {
         "width": 192,
         "kv_heads": 1,
@@ -109,4 +141,6 @@ def enlarged(case):
     """With about 3 million elements, where a GPU's threads and blocks each take several rows."""
     if isinstance(case, Rows):
         return case.but(shape=(min(3_000_000 // case.shape[-1], 5000), case.shape[-1]))
-    return case.but(tokens=min(3_000_000 // (12 * case.width * case.sequences), 5000))
+    return case.but(
+        tokens=min(3_000_000 // ((case.heads + case.kv_heads) * case.width * case.sequences), 5000)
+    )

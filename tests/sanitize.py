@@ -9,7 +9,7 @@ import sys
 
 import ropekit as rk
 from tests.cases import Rows
-from tests.catalogue import CASES, FUSED
+from tests.catalogue import ACROSS, CASES, FUSED
 from tests.checks import run
 from tests.memory import Mirror
 
@@ -17,7 +17,10 @@ from tests.memory import Mirror
 LARGE = [
     FUSED.but(tokens=1031, heads=32, kv_heads=8, cache="paged", inplace=True),
     FUSED.but(tokens=1031, heads=31, kv_heads=1, width=80, q_norm=None, k_norm=None),
+    FUSED.but(tokens=701, heads=31, kv_heads=5, width=72, cache="paged", inplace=True),
+    FUSED.but(tokens=701, heads=31, kv_heads=8, **ACROSS),
     FUSED.but(tokens=601, backward=True),
+    FUSED.but(tokens=601, width=64, backward=True),
     Rows(shape=(1201, 1152), residual="dense"),
     Rows(shape=(601, 1152), backward=True),
 ]

@@ -56,6 +56,7 @@ def test_summation_order_of_16_bit_rows(device, width):
     check(Rows("float16", shape=(rows, width)), device)
     if width <= 1024:
         check(FUSED.but(dtype="float16", width=width, tokens=rows // 12), device)
+        check(FUSED.but(dtype="float16", width=width, tokens=rows // 12, backward=True), device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

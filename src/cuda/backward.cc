@@ -63,14 +63,13 @@ class Part {
     reduce(reduction_, pass.stream_count, device, context);
   }
 
-  static void reduce(Reduction reduction, int count, int device, const rk_context& context) {
+  static void reduce(const Reduction& reduction, int count, int device, const rk_context& context) {
     int columns = 0;
     for (const auto& matrix : reduction.matrices) columns = std::max(columns, matrix.columns);
     if (columns == 0) return;
-    const auto blocks = [&] { return ceil_div(columns, 1 << reduction.column_shift); };
-    while (count * blocks() > tuning::kReductionBlocks && 1 << reduction.column_shift < Reduction::kThreads) ++reduction.column_shift;
-    const Geometry geometry = {dim3(blocks(), count), Reduction::kThreads, sizeof(float) * Reduction::kThreads};
-    launch(reduction_kernel(), geometry, &reduction, device, context);
+    const bool wide = count * ceil_div(columns, Reduction::kColumns) > tuning::kReductionBlocks;
+    const Geometry geometry = {dim3(ceil_div(columns, wide ? Reduction::kWideColumns : Reduction::kColumns), count), Reduction::kThreads, sizeof(float) * Reduction::kThreads};
+    launch(reduction_kernel(wide), geometry, &reduction, device, context);
   }
 
  private:
@@ -147,6 +146,7 @@ class Part {
                                                                  : use_stage(layout, 2);
     geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
     const int64_t groups = layout.groups.value;
+    gradient.ahead = tuning::kAheadRows;
     gradient.tasks = countable(plan.total * groups);
 
     // The stream's share of the wave, trimmed so that every slot takes as many tasks.
@@ -189,8 +189,12 @@ void for_each_part(const Backward& backward, const Visit& visit) {
 
 bool fuses_gradient(const Pass& pass, const Stream& stream) {
   constexpr int kLongestRow = 5120 + 512;  // whose two sums fit in shared memory
+  const int chunk = chunk_size(pass);
+  // Whole chunks with ragged halves: two fast kernels beat a slow one, unless launches are what counts.
+  const int64_t elements = pass.batch * pass.tokens * stream.heads * stream.width;
+  if (stream.width % chunk == 0 && !is_cut_at(pass, stream, chunk) && elements > tuning::kLargeBytes / 2) return false;
   Layout layout;
-  cut_items(pass, stream, chunk_size(pass), layout);
+  cut_items(pass, stream, chunk, layout);
   return row_threads(stream, layout) <= kMaxRowThreads && int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1) <= kLongestRow;
 }
 

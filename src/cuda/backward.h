@@ -10,6 +10,7 @@
 namespace rk::cuda {
 
 struct GradientLayout {
+  uint32_t ahead = 0;
   uint32_t tasks = 0;
   uint32_t slots = 0;         // tasks in progress at once
   uint32_t token_slots = 0;   // likewise tokens, if each slot keeps to one head; otherwise 0
@@ -39,8 +40,9 @@ struct Reduction {
     View result;
   };
   static constexpr int kThreads = 512;
+  static constexpr int kColumns = 8;  // of a block: one 32-byte sector
+  static constexpr int kWideColumns = 64;
 
-  int column_shift = 3;  // a block takes 2^shift columns: at least a 32-byte sector
   Matrix matrices[kMaxStreams];  // one for each blockIdx.y
 };
 

@@ -28,12 +28,12 @@ struct Slope {
 // Adds up the rows of a block, and writes them as one row of partial weight gradients.
 template <typename T, bool kAligned>
 RK_DEVICE void store_block_total(const Layout& layout, int row, const Spans& spans, const Two<Values<T>>& dw, float* partials) {
-  const Stage& stage = layout.stage;
-  StagedSums<1>(stage, row, spans).put<kAligned>(0, dw, row < layout.rows);
+  const StagedRows& staged = layout.stage.terms;
+  StagedSums<1>(layout, row, spans).put<kAligned>(0, dw, row < layout.rows);
   __syncthreads();
-  for (int column = threadIdx.x; column < stage.count; column += blockDim.x) {
+  for (int column = threadIdx.x; column < staged.count; column += blockDim.x) {
     float total = 0;
-    for (int i = 0; i < layout.rows; ++i) total += shared_floats()[(i * stage.pitch) + column];
+    for (int i = 0; i < layout.rows; ++i) total += shared_floats()[(i * staged.pitch) + column];
     partials[column] = total;
   }
 }
@@ -45,18 +45,20 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     backward_kernel(const __grid_constant__ BackwardPlan backward) {
   constexpr bool kAligned = Rows::kAligned;
   constexpr bool kWide = std::is_same_v<Sums, SegmentSums<2>>;
+  constexpr bool kStaged = !kWide && !std::is_same_v<Sums, DirectSums<2>>;
   const int which = Rows::kRotates ? stream_of_block(backward.plan) : 0;
   const Layout& layout = backward.plan.layouts[which];
   const GradientLayout& gradient = backward.gradients[which];
   const int width = layout.width.value;
 
   const uint32_t block = blockIdx.x - layout.first_block;
-  const auto [row, in_row] = layout.row_threads.divide(threadIdx.x);
+  const auto [row, in_row] = kWide ? Divisor::Result{0, static_cast<int>(threadIdx.x)} : layout.row_threads.divide(threadIdx.x);
   const auto [heads_before, index] = Rows::kRotates ? layout.items.divide(in_row) : Divisor::Result{0, in_row};
   const uint32_t slot = (block * layout.rows) + row;
   const Seat seat = {which, slot, heads_before, index, row < layout.rows && slot < gradient.slots};
   Rows rows(backward, seat);
   Sums sums(layout, row, moved(rows.spans(), heads_before * width, 0));
+  if constexpr (kStaged) sums.keep();
   const bool has_sum = !Rows::kRotates && backward.upstream_sum;
   const auto further = [](int i) { return static_cast<int>(i * blockDim.x * 2 * kChunk<T>); };
 
@@ -67,21 +69,23 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (kItems == 1) w = rows.weights();
   Array<Two<Values<T>>, kItems> dw = {};
 
+  Array<Two<Chunk>, kItems> x;
+  Array<Two<Chunk>, kItems> g;
+  const auto load = [&](int i) {
+    x[i] = rows.x(further(i));
+    g[i] = rows.g(further(i));
+  };
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) load(i);
+
 #pragma unroll 1
   for (uint32_t first = 0; first < gradient.tasks; first += gradient.slots) {
     const bool live = rows.live();
-    Array<Two<Chunk>, kItems> x;
-    Array<Two<Chunk>, kItems> g;
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      x[i] = rows.x(further(i));
-      g[i] = rows.g(further(i));
-    }
     rows.advance();
     Two<Chunk> sum;
     if (kItems == 1 && has_sum) sum = rows.sum(0);
 #pragma unroll
-    for (int i = 0; i < kItems && rows.live(); ++i) rows.prefetch(further(i));
+    for (int i = 0; i < kItems; ++i) if (gradient.ahead == 0 || (gradient.ahead == 4 && i == 0)) rows.prefetch(further(i));
     if constexpr (Rows::kRotates) g[0] = rows.rotated(g[0]);
 
 #pragma unroll
@@ -92,6 +96,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       sums.template put<kAligned>(1, (unpack_both<T>(g[i]) * w) * values, live, further(i));
     }
     rows.read_table();
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) if (gradient.ahead == 3 || (gradient.ahead == 1 && i == 0) || (gradient.ahead == 4 && i > 0) || (gradient.ahead == 5 && i > 0)) rows.prefetch(further(i));
     sums.finish();
     if (!live) continue;
 
@@ -102,14 +108,18 @@ __global__ void __launch_bounds__(kMaxRowThreads)
         if (has_sum) sum = rows.sum(further(i));
         w = rows.weights(further(i));
       }
-      if (kItems > 1 || std::is_same_v<Sums, StagedSums<2>>) {
+      if (kItems > 1 || kStaged) {
         // Unpacking again takes fewer registers than keeping the floats.
         x[i] = pinned(x[i]);
         g[i] = pinned(g[i]);
       }
-      Two<Values<T>> dx = slope.apply(unpack_both<T>(x[i]), unpack_both<T>(g[i]), w, dw[i]);
+      const Two<Values<T>> values = unpack_both<T>(x[i]);
+      const Two<Values<T>> upstream = unpack_both<T>(g[i]);
+      if (kItems == 1) load(i);
+      Two<Values<T>> dx = slope.apply(values, upstream, w, dw[i]);
       if (has_sum) dx = dx + unpack_both<T>(sum);
       rows.store(further(i), pack_both<T>(dx));
+      if (kItems > 1) load(i);
     }
   }
 

@@ -1,6 +1,6 @@
-// Two ways for a thread of backward_kernel to move through its rows. Each is asked for the current
-// row's data, and then advance()s, which prefetches the next row; the results that follow are still
-// the current row's. `further` counts channels from the thread's first item, in a wide row.
+// Two ways for a thread of backward_kernel to move through its rows. live(), x(), g(), prefetch() and
+// read_table() are about the next row. advance() makes that the current one, which the rest is about.
+// `further` counts channels from the thread's first item, in a wide row.
 #pragma once
 
 #include "cuda/backward.h"
@@ -64,6 +64,7 @@ class AnyRows {
   }
 
   RK_DEVICE void prefetch(int further) const {
+    if (!next_.live) return;
     cursor(stream_.in, next_, spans(), further).prefetch();
     cursor(gradient_.upstream, next_, item_.in, further).prefetch();
   }
@@ -113,21 +114,23 @@ class DirectRows {
         stream_(backward.streams[seat.stream]),
         gradient_(backward.gradients[seat.stream]),
         weight_dtype_(plan_.pass.streams[seat.stream].norm.weight.dtype),
-        index_(pinned(seat.index)) {
+        index_(kWide ? seat.index : kept(seat.index)) {
     const auto [token, group] = stream_.groups.divide(seat.slot);
     const int head = group + seat.heads_before;
     spans_ = kWide ? segment_spans<T>(index_, stream_.chunks * kChunk<T>) : spans_of<T>(direct_chunks(stream_, index_));
-    const int chunk = spans_[0].first / kChunk<T>;
+    // A wide row's addresses are the same for the whole block, and so need no thread's registers.
+    const int chunk = kWide ? 0 : spans_[0].first / kChunk<T>;
     const auto start = [&](void* data, const Steps& steps) {
-      return pinned(stepped(static_cast<char*>(data), (head * steps.head) + chunk, kChunkBytes));
+      char* address = stepped(static_cast<char*>(data), (head * steps.head) + chunk, kChunkBytes);
+      return kWide ? address : pinned(address);
     };
     x_ = start(const_cast<char*>(stream_.in), stream_.in_steps);
     g_ = start(gradient_.upstream.data, gradient_.upstream_steps);
     out_ = start(stream_.out, stream_.out_steps);
     sum_ = start(backward.upstream_sum.data, backward.sum_steps);
     weight_ = stepped(stream_.weight, (head * stream_.weight_step) + chunk, kChunk<T> * Format{weight_dtype_}.size());
-    gap_ = kWide ? kPartials : pinned(spans_[1].first - spans_[0].first);
-    leads_ = (head | index_) == 0;
+    if (!kWide) gap_ = kept(spans_[1].first - spans_[0].first);
+    if (kRotates) leads_ = kept(head | index_) == 0;
     token_ = seat.taken ? token : plan_.total;
     locate();
   }
@@ -145,7 +148,7 @@ class DirectRows {
     const Settings& settings = stream_.settings;
     if (!settings.has(Option::kWeighted)) return {filled<kChunk<T>>(1), filled<kChunk<T>>(1)};
     const auto chunk = [&](int i) {
-      return read_factors<T>(weight_ + (i * gap_ * format.size()), 1, spans_[i].count, format).values(weight_dtype_);
+      return read_factors<T>(weight_ + (channel(i) * format.size()), 1, spans_[i].count, format).values(weight_dtype_);
     };
     return with_offset(settings, Two<Values<T>>{chunk(0), chunk(1)});
   }
@@ -167,6 +170,7 @@ class DirectRows {
   }
 
   RK_DEVICE void prefetch(int further) const {
+    if (!live()) return;
     const auto ask = [&](const char* row) {
       for_chunks(further, [&](int, int bytes) { prefetch_at(row + bytes); });
     };
@@ -215,13 +219,14 @@ class DirectRows {
   }
 
   RK_DEVICE const char* at(const char* start, const Steps& steps) const { return stepped(start, step_to(steps, b_, s_), kChunkBytes); }
+  RK_DEVICE int channel(int i) const { return kWide ? spans_[i].first : i * gap_; }
   RK_DEVICE bool has(int further, int i) const { return !kWide || spans_[i].count > further; }
 
   template <typename Visit>
   RK_DEVICE void for_chunks(int further, const Visit& visit) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (has(further, i)) visit(i, (further + (i * gap_)) * int{sizeof(T)});
+      if (has(further, i)) visit(i, (further + channel(i)) * int{sizeof(T)});
     }
   }
 

@@ -36,21 +36,27 @@ void set_run(Layout& layout, int heads, int64_t longest) {
 size_t use_stage(Layout& layout, int sums) {
   constexpr int kSharedFloats = 12 << 10;  // more would need opting in
   const auto rounded_up = [](int64_t count, int size) { return static_cast<int>(ceil_div(count, size) * size); };
+  constexpr int kLongRow = 512;
+  const auto rows_of = [&](int count) -> StagedRows {
+    const int padded = std::max(kPartials, rounded_up(count, count > kNarrowWidth ? kSegment : 4));
+    // An odd multiple of 16 puts the quads that two rows are read by in different banks.
+    return {.pitch = rounded_up(padded, 16) | 16, .count = count, .padded = padded};
+  };
   Stage& stage = layout.stage;
+  const auto segments = static_cast<int>(layout.segments.value);
   stage.folded = layout.folds_heads;
-  stage.count = stage.folded ? static_cast<int>(layout.segments.value) : layout.count;
-  const bool wide = stage.count > kNarrowWidth;
-  stage.padded = std::max(kPartials, rounded_up(stage.count, wide ? kSegment : 4));
-  // An odd multiple of 16 puts the quads that two rows are read by in different banks.
-  stage.pitch = rounded_up(stage.padded, 16) | 16;
   stage.segments = layout.segments;
-  stage.summed = wide ? kPartials : stage.padded;
-  const int warp_rows = stage.summed >= kLongStagedRow ? 2 : 8;
+  stage.terms = rows_of(stage.folded ? segments : layout.count);
+  const bool wide = stage.terms.count > kNarrowWidth;
+  stage.last = wide ? rows_of(segments) : stage.terms;
+  stage.pads = stage.terms.count != stage.terms.padded || stage.last.count != stage.last.padded;
+  stage.lane_shift = stage.last.count >= kLongRow ? 4 : 2;
   const auto floats_for = [&](int rows) {
     stage.rows = sums * rows;
-    const int summed_rows = rounded_up(stage.rows, warp_rows);
-    stage.totals = wide ? (stage.rows * stage.pitch) + (summed_rows * kPartials) : summed_rows * stage.pitch;
-    return stage.totals + (2 * summed_rows);
+    stage.warp_rows = rounded_up(stage.rows, kWarp >> stage.lane_shift);
+    stage.last.start = wide ? stage.rows * stage.terms.pitch : 0;
+    stage.totals = stage.last.start + (stage.warp_rows * stage.last.pitch);
+    return stage.totals + (2 * stage.warp_rows);
   };
   while (floats_for(layout.rows) > kSharedFloats) --layout.rows;
   return sizeof(float) * floats_for(layout.rows);

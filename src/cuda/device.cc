@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/error.h"
+#include "cuda/tuning.h"
 
 namespace rk::cuda {
 namespace {
@@ -58,10 +59,10 @@ void launch(const void* kernel, const Geometry& geometry, const void* parameter,
   const cudaLaunchConfig_t config = {
       .gridDim = geometry.grid,
       .blockDim = geometry.threads,
-      .dynamicSmemBytes = geometry.shared_bytes,
+      .dynamicSmemBytes = geometry.shared_bytes + tuning::kPad,
       .stream = static_cast<cudaStream_t>(context.stream),
       .attrs = &dependent,
-      .numAttrs = device_info(device).dependent_launch ? 1U : 0U,
+      .numAttrs = device_info(device).dependent_launch && !tuning::kNoPdl ? 1U : 0U,
   };
   void* parameters[] = {const_cast<void*>(parameter)};
   require_success(cudaLaunchKernelExC(&config, kernel, parameters), "launching a kernel");

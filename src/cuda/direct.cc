@@ -10,12 +10,14 @@
 namespace rk::cuda {
 namespace {
 
-bool needs_extra(const Pass& pass) {
-  return pass.positions.axes > 1 || pass.rotation.scale != 1 ||
-         std::ranges::any_of(streams_of(pass), [&](const Stream& stream) {
-           return regroups(pass, stream) || stream.norm.stage == NormStage::kAfterRotation;
-         });
+// Of Mode::kExtra's options, these are not compiled with staged sums.
+bool reorders(const Pass& pass) {
+  return std::ranges::any_of(streams_of(pass), [&](const Stream& stream) {
+    return regroups(pass, stream) || stream.norm.stage == NormStage::kAfterRotation;
+  });
 }
+
+bool needs_extra(const Pass& pass) { return pass.positions.axes > 1 || pass.rotation.scale != 1 || reorders(pass); }
 
 bool suits(const Plan& plan) {
   const Pass& pass = plan.pass;
@@ -53,6 +55,12 @@ bool has_unusual_options(const Plan& plan) {
   return std::ranges::any_of(plan.layouts, [](const Layout& layout) { return (layout.settings.options & kNotForOneHead) != 0; });
 }
 
+bool takes_two(const Plan& plan, bool norms, int device) {
+  if (!is_busy(plan, norms, device)) return false;
+  // A bare rotation in L2 is faster with one head, once that fills the GPU.
+  return norms || plan.ahead < plan.total || !is_busy(plan, true, device);
+}
+
 // Chooses the heads of a thread, and for one head the kernel that has all of the plan's options.
 void choose_run(const Plan& plan, Variant& variant, int device) {
   // Two heads share their weights, and their sums are staged only if the rows are narrow.
@@ -63,7 +71,7 @@ void choose_run(const Plan& plan, Variant& variant, int device) {
   if (variant.mode == Mode::kAcross || variant.mode == Mode::kFullWidth) {
     variant.run = 2;
   } else if (!variant.staged || std::ranges::none_of(streams_of(plan.pass), stands_alone)) {
-    variant.run = is_busy(plan, norms, device) ? 2 : 1;
+    variant.run = takes_two(plan, norms, device) ? 2 : 1;
   }
   if (variant.run > 1 || variant.staged || !has_unusual_options(plan)) return;
   if (norms && variant.weight != plan.pass.dtype()) {
@@ -97,7 +105,7 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   variant.staged = norms && (!folds_directly(pass) || pass.extras.widened);
   // Wide rows that are only normalised have a faster way to their sums.
   const int widest = only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads;
-  if (variant.staged && (variant.mode == Mode::kExtra || widest_row(plan) > widest)) return false;
+  if (variant.staged && (reorders(pass) || widest_row(plan) > widest)) return false;
   choose_run(plan, variant, device);
   const Geometry geometry = variant.mode == Mode::kAcross ? deal_heads(plan, 2, 1, true) : deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
   return launch_direct(plan, variant, geometry, device, context);

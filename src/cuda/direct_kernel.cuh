@@ -82,10 +82,10 @@ class DirectThread {
     out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
                    out_bytes());
 
-    const bool norm_last = kExtra && kNorms && settings_.has(Option::kNormLast);
+    const bool norm_last = kExtra && !kStaged && kNorms && settings_.has(Option::kNormLast);
     if (norm_last) rotate(x, angles, place.action);
     if (has_norm) normalise(x, weights, sums);  // while the table arrives
-    if (kExtra) __syncwarp();  // in place, a result may land on what another lane reads
+    if (kExtra && !kStaged) __syncwarp();  // in place, a result may land on what another lane reads
     if (!active_ || !place.writes(settings_)) return;
     if (kStaged && settings_.has(Option::kWidened)) {
       widen(x[0], head_);
@@ -121,7 +121,7 @@ class DirectThread {
   }
 
   RK_DEVICE bool only(Option interleaved, Option other_side) const {
-    return kExtra && settings_.has(interleaved) && !settings_.has(other_side);
+    return kExtra && !kStaged && settings_.has(interleaved) && !settings_.has(other_side);
   }
 
   RK_DEVICE const DirectTokens& tokens() const { return plan_.direct_tokens; }
@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged, kMo
     // Across heads, a head's columns follow those of the heads before it.
     constexpr bool kOneRow = kRun == 1 || kMode == Mode::kAcross;
     const int heads_before = kOneRow ? stream.items.divide(in_row).quotient : 0;
-    StagedSums<kOneRow ? 1 : kRun> sums(staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
+    StagedSums<kOneRow ? 1 : kRun, sizeof(T) == 2 && kMode != Mode::kAcross> sums(staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
     thread.wait();
     thread.run(sums);
   } else {

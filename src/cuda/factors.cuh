@@ -21,7 +21,12 @@ class Factors {
   // kCount pieces of kLength, of which piece i is at address_of(i, bytes of an element).
   template <int kCount, int kLength = N / kCount, typename AddressOf>
   RK_DEVICE void read(DType dtype, const AddressOf& address_of) {
-    if (dtype == DType::kFloat32) {
+    if constexpr (kCount == 1 && kLength > 1 && kLength < N) {
+      // Every dtype has the first access, so the address is worked out once.
+      const char* address = address_of(0, Format{dtype}.size());
+      load_nth<2 * kLength>(words_, 0, address);
+      if (dtype == DType::kFloat32) load_nth<2 * kLength>(words_, 1, address + (2 * kLength));
+    } else if (dtype == DType::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) load_nth<4 * kLength>(words_, i, address_of(i, 4));
     } else {
@@ -78,15 +83,12 @@ class Factors {
 // Reads two sets at once, in kCount pieces of kLength. Piece p of set i is at address_of(i, p, bytes of an element).
 template <typename T, int kCount, int kLength = kChunk<T> / kCount, typename AddressOf>
 RK_DEVICE Two<Factors<kChunk<T>>> read_both(DType dtype, const AddressOf& address_of) {
-  const auto read_as = [&](DType known) {
-    Two<Factors<kChunk<T>>> both;
+  Two<Factors<kChunk<T>>> both;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      both[i].template read<kCount, kLength>(known, [&](int p, int size) { return address_of(i, p, size); });
-    }
-    return both;
-  };
-  return dtype == DType::kFloat32 ? read_as(DType::kFloat32) : read_as(DType::kFloat16);
+  for (int i = 0; i < 2; ++i) {
+    both[i].template read<kCount, kLength>(dtype, [&](int p, int size) { return address_of(i, p, size); });
+  }
+  return both;
 }
 
 // A chunk of a weight, or of another tensor along the channels, that starts at `at`.

@@ -88,7 +88,7 @@ void run(const Pass& pass, int device, const rk_context& context) {
   look_ahead(plan);
   const bool aligned = all_aligned(plan.pass);
   if (aligned && try_hidden(plan, device, context)) return;
-  if (!tuning::kNoDirect && (aligned ? try_direct(plan, device, context) : try_pieces(plan, device, context))) return;
+  if (aligned ? try_direct(plan, device, context) : try_pieces(plan, device, context)) return;
 
   const Kernel kernel = choose_kernel(plan);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   const bool norm_last = has_norm && settings.has(Option::kNormLast);
   const Spans normed = norm_last ? item.out : item.in;
 
-  const StagedSums<1> sums(layout, layout.row_threads.divide(threadIdx.x).quotient, moved(normed, norm.across_heads ? task.head * stream.width : 0, 0));
+  StagedSums<1, kAligned && sizeof(T) == 2> sums(layout, layout.row_threads.divide(threadIdx.x).quotient, moved(normed, norm.across_heads ? task.head * stream.width : 0, 0));
+  sums.keep();
   TokenRead<> token_read(plan, task);
   Cursor<T, kAligned> in(stream.in, task.offset(stream.in), item.in);
   const int64_t in_step = pinned(stream.in.head * head_step);
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
     if (norm_last) x = rotor(settings, x);
     if (has_norm) {
       const Two<Values<T>> values = unpack_both<T>(x);
-      sums.put<kAligned>(0, values * values, live);
+      sums.template put<kAligned>(0, values * values, live);
       sums.finish();
       if (!live) continue;
       x = pack_both<T>(normalised<T>(settings, values, x, {rms_of(sums.total(0), settings)}) * weights);

@@ -17,24 +17,27 @@ const void* erased(void (*kernel)(Parameter)) {
   return reinterpret_cast<const void*>(kernel);
 }
 
+template <typename T, typename Table, typename Weight, Mode kMode>
+const void* direct_kernel_in(Variant variant) {
+  constexpr bool kNorms = !std::is_void_v<Weight>;
+  if (variant.run == 1) {
+    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms, kMode>) : erased(direct_kernel<T, Table, Weight, 1, false, kMode>);
+  }
+  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms, kMode>) : erased(direct_kernel<T, Table, Weight, 2, false, kMode>);
+}
+
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
-  constexpr bool kNorms = !std::is_void_v<Weight>;
-  if constexpr (!kNorms || std::is_same_v<Weight, T>) {
-    if (variant.mode == Mode::kExtra) { return variant.run == 1 ? erased(direct_kernel<T, Table, Weight, 1, false, Mode::kExtra>) : erased(direct_kernel<T, Table, Weight, 2, false, Mode::kExtra>); }
+  if constexpr (std::is_void_v<Weight> || std::is_same_v<Weight, T>) {
+    if (variant.mode == Mode::kExtra) return direct_kernel_in<T, Table, Weight, Mode::kExtra>(variant);
   }
-  if constexpr (!kNorms && sizeof(T) == 2) {
+  if constexpr (std::is_void_v<Weight> && sizeof(T) == 2) {
     if (variant.mode == Mode::kFullWidth) return erased(direct_kernel<T, Table, Weight, 2, false, Mode::kFullWidth>);
   }
   if constexpr (std::is_same_v<Weight, T>) {
     if (variant.mode == Mode::kAcross) return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kAcross>);
   }
-  if (variant.run == 1) {
-    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms>)
-                          : erased(direct_kernel<T, Table, Weight, 1, false>);
-  }
-  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms>)
-                        : erased(direct_kernel<T, Table, Weight, 2, false>);
+  return direct_kernel_in<T, Table, Weight, Mode::kPlain>(variant);
 }
 
 template <typename T, typename Table>
@@ -48,13 +51,14 @@ template <typename T, bool kNorms, int kPiece = kChunk<T> / 2>
 const void* piece_kernel_of(Variant variant) {
   if constexpr (kPiece > 1) {
     if (variant.piece < kPiece) return piece_kernel_of<T, kNorms, kPiece / 2>(variant);
+    if (variant.run == 2) return erased(piece_kernel<T, kPiece, 2, kNorms>);
   }
-  return variant.run == 1 ? erased(piece_kernel<T, kPiece, 1, kNorms>) : erased(piece_kernel<T, kPiece, 2, kNorms>);
+  return erased(piece_kernel<T, kPiece, 1, kNorms>);
 }
 
 template <typename T, typename Rows>
 const void* narrow_backward_of(Variant variant) {
-  return variant.staged ? erased(backward_kernel<T, Rows, StagedSums<2>>) : erased(backward_kernel<T, Rows, DirectSums<2>>);
+  return variant.staged ? erased(backward_kernel<T, Rows, StagedSums<2, sizeof(T) == 2>>) : erased(backward_kernel<T, Rows, DirectSums<2>>);
 }
 
 template <typename T, bool kAligned>

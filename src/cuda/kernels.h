@@ -67,7 +67,7 @@ inline const void* find_kernel(DType dtype, Variant variant) {
   return dtype == DType::kFloat16 ? float16_kernel(variant) : bfloat16_kernel(variant);
 }
 
-// Takes a Reduction.
-const void* reduction_kernel();
+// Takes a Reduction, with kWideColumns or kColumns to a block.
+const void* reduction_kernel(bool wide);
 
 }  // namespace rk::cuda

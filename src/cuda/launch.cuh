@@ -29,10 +29,13 @@ RK_DEVICE void wait_for_previous_kernel([[maybe_unused]] unsigned needed) {
 #endif
 }
 
-// The launch's dynamic shared memory, aligned to 16 bytes.
+// The launch's dynamic shared memory, aligned to 32 bytes.
 RK_DEVICE float* shared_floats() {
-  extern __shared__ float4 shared_memory[];
+  extern __shared__ __align__(32) float4 shared_memory[];
   return reinterpret_cast<float*>(shared_memory);
 }
+
+RK_DEVICE uint32_t shared_offset(const float* address) { return static_cast<uint32_t>(__cvta_generic_to_shared(address)); }
+RK_DEVICE float* shared_at(uint32_t offset) { return static_cast<float*>(__cvta_shared_to_generic(offset)); }
 
 }  // namespace rk::cuda

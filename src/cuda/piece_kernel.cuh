@@ -23,7 +23,7 @@ class PieceThread {
         settings_(known<false, true>(pinned(stream_.settings))),
         where_(plan.tokens.divide(seat.token)),
         head_(seat.group * kHeads),
-        heads_(seat.active ? stream_.heads - head_ : 0),
+        heads_(stream_.heads - head_),
         pieces_(direct_chunks(stream_, seat.index, kPiece == 1 && interleaved())),
         gap_((pieces_[1] - pieces_[0]) * kBytes),
         token_read_(token_read_at<!kNorms>(tokens(), plan.lookup, b(), s())),
@@ -38,10 +38,13 @@ class PieceThread {
     Two<Entries> weights;
     if (kNorms && settings_.has(Option::kWeighted)) weights = read_weights();
     if (s() + plan_.ahead < plan_.tokens.value) look_ahead();
+    if (has_norm && seat_.active) put_squares();
     const Place place = token_read_.place(plan_, b(), s(), seat_.token, seat_.leads());
     const bool rotated = seat_.index < stream_.rotated_items;
     Two<Entries> angles;
     if (rotated && place.action == Action::kRotate) angles = read_angles(place);
+    const bool cached = settings_.has(Option::kToCache);
+    const int32_t out = pinned(step_to(stream_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_));
 
     if (has_norm) normalise(weights);
     if (!seat_.active || !place.writes(settings_)) return;
@@ -51,8 +54,7 @@ class PieceThread {
 #pragma unroll
       for (int c = 0; c < kRun; ++c) x_[c] = rotor(settings_, x_[c]);
     }
-    const bool cached = settings_.has(Option::kToCache);
-    write(step_to(stream_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_) + pieces_[0]);
+    write(out);
   }
 
  private:
@@ -77,8 +79,8 @@ class PieceThread {
     x_ = {};
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      // A head past the last is the first again.
-      const int32_t steps = h < heads_ ? h * stream_.in_steps.head : 0;
+      // A head past the last is the last again.
+      const int32_t steps = min(h, heads_ - 1) * stream_.in_steps.head;
 #pragma unroll
       for (int i = 0; i < 2; ++i) load_nth<kBytes>(x_[h / kPieces][i], h % kPieces, stepped(first[i], steps, kBytes));
     }
@@ -118,23 +120,25 @@ class PieceThread {
 
   RK_DEVICE DType weight_dtype() const { return plan_.pass.streams[seat_.stream].norm.weight.dtype; }
 
+  RK_DEVICE const Stage& stage() const { return plan_.stagings[seat_.stream].stage; }
+  RK_DEVICE int first_row() const { return stream_.items.divide(threadIdx.x).quotient * kHeads; }
+
+  RK_DEVICE void put_squares() const {
+    const int pitch = stage().terms.pitch;
+    float* first = shared_floats() + (first_row() * pitch);
+    const Two<float*> columns = {pinned_shared(first + (pieces_[0] * kPiece)), pinned_shared(first + (pieces_[1] * kPiece))};
+#pragma unroll
+    for (int h = 0; h < 2 * kHeads; ++h) {
+      const Values<T> x = unpack<T>(x_[h / 2 / kPieces][h % 2]);
+      put_terms<kPiece>(columns[h % 2] + (h / 2 * pitch), x * x, h / 2 % kPieces * kPiece);
+    }
+  }
+
   // The lanes that sum a head also take its root, since far more threads need it.
   RK_DEVICE void normalise(const Two<Entries>& weights) {
-    const DirectPlan::Staging& staging = plan_.stagings[seat_.stream];
-    const Stage& stage = staging.stage;
-    const int row = staging.row_threads.divide(threadIdx.x).quotient * kHeads;
-    float* terms = pinned_shared(shared_floats());
-    auto* roots = reinterpret_cast<Rms*>(terms + stage.totals);
-    const StageSummer summer(stage);
-    if (seat_.active) {
-      float* first = terms + (row * stage.pitch);
-      const Two<float*> columns = {pinned_shared(first + (pieces_[0] * kPiece)), pinned_shared(first + (pieces_[1] * kPiece))};
-#pragma unroll
-      for (int h = 0; h < 2 * kHeads; ++h) {
-        const Values<T> x = unpack<T>(x_[h / 2 / kPieces][h % 2]);
-        put_terms<kPiece>(columns[h % 2] + (h / 2 * stage.pitch), x * x, h / 2 % kPieces * kPiece);
-      }
-    }
+    const int row = first_row();
+    auto* roots = reinterpret_cast<Rms*>(pinned_shared(shared_floats() + stage().totals));
+    const StageSummer summer(stage());
     __syncthreads();
     summer.sum([&](int summed, float sum) { roots[summed] = rms_of(sum, settings_); });
     __syncthreads();
@@ -151,21 +155,27 @@ class PieceThread {
     }
   }
 
+  // Where the first head's pieces go, if each has kStored bytes.
+  template <int kStored>
+  RK_DEVICE Two<char*> outputs(int32_t steps) const {
+    return {pinned(stepped(stream_.out, steps + pieces_[0], kStored)), pinned(stepped(stream_.out, steps + pieces_[1], kStored))};
+  }
+
   template <int kWords>
-  RK_DEVICE void store(int32_t steps, int h, const Two<Words<kWords>>& words) const {
+  RK_DEVICE void store(const Two<char*>& first, int h, const Two<Words<kWords>>& words) const {
     constexpr int kStored = kWords * 4 / kPieces;
-    char* first = stepped(stream_.out, steps, kStored);
-    const Two<char*> at = {first, first + (gap_ / (kBytes / kStored))};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (h < heads_) store_nth<kStored>(words[i], h % kPieces, stepped(at[i], stream_.out_steps.head, h * kStored));
+      char* at = pinned(stepped(first[i], h * stream_.out_steps.head, kStored));
+      if (h == 0 || h < heads_) store_nth<kStored>(words[i], h % kPieces, at);
     }
   }
 
   RK_DEVICE void write(int32_t steps) const {
     if (!settings_.has(Option::kQuantise)) {
+      const Two<char*> first = outputs<kBytes>(steps);
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) store(steps, h, x_[h / kPieces]);
+      for (int h = 0; h < kHeads; ++h) store(first, h, x_[h / kPieces]);
       return;
     }
     Two<Words<kChunk<T> / 4>> words;
@@ -173,7 +183,7 @@ class PieceThread {
     for (int h = 0; h < kHeads; ++h) {
       if (h >= heads_) break;
       if (h % kPieces == 0 || stream_.scale_step != 0) words = quantised<T>(x_[h / kPieces], stream_.scale[(head_ + h) * stream_.scale_step]);
-      store(steps, h, words);
+      store(outputs<kPiece>(steps), h, words);
     }
   }
 
@@ -191,15 +201,9 @@ class PieceThread {
   Array<Two<Chunk>, kRun> x_;
 };
 
-// The bound on threads is there to bound registers: to 64, 80 or 96.
-constexpr int piece_bound(int piece, int run, bool norms) {
-  const bool most_heads = piece == 1 && run > 1;
-  if (norms) return most_heads ? 640 : 768;
-  return most_heads ? 768 : 1024;
-}
-
+// The bound on threads is there to bound registers: to 80 or 64.
 template <typename T, int kPiece, int kRun, bool kNorms>
-__global__ void __launch_bounds__(piece_bound(kPiece, kRun, kNorms)) piece_kernel(const __grid_constant__ DirectPlan plan) {
+__global__ void __launch_bounds__(kNorms ? 768 : 1024) piece_kernel(const __grid_constant__ DirectPlan plan) {
   const DirectSeat seat(plan, true);
   PieceThread<T, kPiece, kRun, kNorms> thread(plan, seat);
   thread.wait();

@@ -5,7 +5,6 @@
 #include "cuda/deal.h"
 #include "cuda/direct.h"
 #include "cuda/kernels.h"
-#include "cuda/tuning.h"
 
 namespace rk::cuda {
 namespace {
@@ -52,8 +51,8 @@ bool try_pieces(Plan plan, int device, const rk_context& context) {
   const int pieces = chunk_size(pass) / piece;
   if (!fills(pass, pieces)) return false;
   const bool norms = std::ranges::any_of(streams_of(pass), [](const Stream& stream) { return static_cast<bool>(stream.norm); });
-  const bool doubles = is_busy(plan, norms, device) && fills(pass, 2 * pieces);
-  const Variant variant = {.kernel = Kernel::kPieces, .run = tuning::kPieceRun ? tuning::kPieceRun : doubles ? 2 : 1, .staged = norms, .piece = piece};
+  const bool doubles = piece > 1 && is_busy(plan, norms, device) && fills(pass, 2 * pieces);
+  const Variant variant = {.kernel = Kernel::kPieces, .run = doubles ? 2 : 1, .staged = norms, .piece = piece};
   const int thread_heads = variant.run * pieces;
   for (int i = 0; i < pass.stream_count; ++i) cut_items(pass, pass.streams[i], piece, plan.layouts[i]);
   if (widest_row(plan) > kMaxHeadThreads) return false;

@@ -46,13 +46,20 @@ RK_DEVICE Element* pinned(Element* address) {
   return as_global(address);
 }
 
-RK_DEVICE float* pinned_shared(float* address) {
+RK_DEVICE float* pinned_shared(float* address) { return shared_at(pinned(shared_offset(address))); }
+
+// The assembler does not see pinned(), and inside a loop recomputes whatever it can from threadIdx,
+// however long that takes. It cannot do so for the result of a shuffle. The whole warp calls.
+RK_DEVICE uint32_t kept(uint32_t value) {
 #ifdef __CUDA_ARCH__
-  const uint32_t offset = pinned(static_cast<uint32_t>(__cvta_generic_to_shared(address)));
-  address = static_cast<float*>(__cvta_shared_to_generic(offset));
+  value = __shfl_sync(~0U, value, threadIdx.x % kWarp);
 #endif
-  return address;
+  return value;
 }
+
+RK_DEVICE int32_t kept(int32_t value) { return kept(static_cast<uint32_t>(value)); }
+
+RK_DEVICE float* kept_shared(float* address) { return shared_at(kept(shared_offset(address))); }
 
 RK_DEVICE Settings pinned(const Settings& settings) {
   const auto pin = [](float value) { return bits_as<float>(pinned(bits_as<uint32_t>(value))); };

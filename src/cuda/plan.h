@@ -76,19 +76,28 @@ struct Settings {
   RK_HOST_DEVICE void set(Option option, bool on) { options |= on ? bit(option) : 0; }
 };
 
-// From this many terms on, 16 lanes sum a staged row, not four.
-inline constexpr int kLongStagedRow = 512;
+// Rows of terms in shared memory, counted in floats.
+struct StagedRows {
+  int start = 0;
+  int pitch = 0;
+  int count = 0;
+  int padded = 0;  // with zeros, to at least kPartials, and whole quads or segments
+};
 
-// Shared memory for summing rows of terms. The sums of wide rows' segments follow the rows, and it ends in room for the totals. Whole warps sum, so what they sum last has room for a few more rows, which hold garbage.
+// Shared memory for summing rows. Whole warps take the last step, so its rows and their totals have
+// room for a few more, which hold garbage.
 struct Stage {
   int rows = 0;
-  int count = 0;     // terms of a row
-  int padded = 0;    // with zeros, to at least kPartials, and whole quads or segments
-  int summed = 0;    // by the last step: `padded`, or for wide rows kPartials
-  int pitch = 0;     // floats between rows
-  int totals = 0;    // where the room for two floats a row starts
-  Divisor segments;  // of a wide row; at most kPartials
-  bool folded = false;  // the terms are the sums of a wide row's segments
+  int warp_rows = 0;    // rounded up to those of whole warps
+  int lane_shift = 0;   // 4 or 16 lanes take the last step for a row
+  int totals = 0;       // where two floats for each row start
+  StagedRows terms;
+  StagedRows last;      // the terms of narrow rows, or the sums of wide rows' segments
+  bool pads = false;
+  bool folded = false;  // the terms already are the sums of segments
+  Divisor segments;     // of a wide row; at most kPartials
+
+  RK_HOST_DEVICE bool is_wide() const { return last.start != 0; }
 };
 
 struct Layout {

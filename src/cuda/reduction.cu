@@ -7,13 +7,14 @@
 namespace rk::cuda {
 namespace {
 
+template <int kColumns>
 __global__ void __launch_bounds__(Reduction::kThreads)
     sum_partials(const __grid_constant__ Reduction reduction) {
   const Reduction::Matrix& matrix = reduction.matrices[blockIdx.y];
-  const int shift = reduction.column_shift;
-  const int lanes = Reduction::kThreads >> shift;
-  const int lane = threadIdx.x >> shift;
-  const int column = (blockIdx.x << shift) + threadIdx.x - (lane << shift);
+  constexpr int kBatch = 9;  // two of them take the rows of a wave of the widest blocks
+  constexpr int kLanes = Reduction::kThreads / kColumns;
+  const int lane = threadIdx.x / kColumns;
+  const int column = (blockIdx.x * kColumns) + (threadIdx.x % kColumns);
   const int rows = column < matrix.columns ? matrix.rows : 0;
   const View& result = matrix.result;
   const auto [head, channel] = matrix.width.divide(column);
@@ -22,13 +23,22 @@ __global__ void __launch_bounds__(Reduction::kThreads)
 
   wait_with(offset, partials, rows, result.data, static_cast<uint32_t>(result.dtype));
   float total = 0;
-#pragma unroll 8
-  for (int row = lane; row < rows; row += lanes) total += partials[int64_t{row} * matrix.columns];
+  // A batch's loads are all under way before the first is added.
+  for (int first = lane; first < rows; first += kBatch * kLanes) {
+    Floats<kBatch> batch = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + (i * kLanes);
+      if (row < rows) batch[i] = partials[int64_t{row} * matrix.columns];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) total += batch[i];
+  }
   shared_floats()[threadIdx.x] = total;
   __syncthreads();
   if (lane > 0 || column >= matrix.columns) return;
-#pragma unroll 16
-  for (int other = 1; other < min(lanes, rows); ++other) total += shared_floats()[(other << shift) + threadIdx.x];
+#pragma unroll
+  for (int other = 1; other < kLanes; ++other) total += shared_floats()[(other * kColumns) + threadIdx.x];
 
   if (result.dtype == DType::kFloat32) {
     static_cast<float*>(result.data)[offset] = total;
@@ -41,6 +51,6 @@ __global__ void __launch_bounds__(Reduction::kThreads)
 
 }  // namespace
 
-const void* reduction_kernel() { return reinterpret_cast<const void*>(sum_partials); }
+const void* reduction_kernel(bool wide) { return reinterpret_cast<const void*>(wide ? sum_partials<Reduction::kWideColumns> : sum_partials<Reduction::kColumns>); }
 
 }  // namespace rk::cuda

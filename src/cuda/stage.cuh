@@ -12,7 +12,19 @@ inline constexpr int kStageLanes = 4;  // that sum a narrow row, or a segment of
 // Writes terms [first, first + kCount) to `at`, which is aligned for them.
 template <int kCount, int N>
 RK_DEVICE void put_terms(float* at, const Floats<N>& terms, int first = 0) {
+#ifdef __CUDA_ARCH__
+  // nvcc 13.0 forgets that a pinned address is aligned, and would store its words one by one.
+  if constexpr (kCount == 4) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(shared_offset(at)), "f"(terms[first]), "f"(terms[first + 1]), "f"(terms[first + 2]), "f"(terms[first + 3]) : "memory");
+    return;
+  }
+#endif
   store_nth<4 * kCount>(pack<float>(terms), first / kCount, at);
+}
+
+// The other half of the same 32 bytes of shared memory.
+RK_DEVICE float* other_quad(float* quad) {
+  return shared_at(shared_offset(quad) ^ 16);
 }
 
 RK_DEVICE Floats<4> floats_of(const float4 quad) { return {quad.x, quad.y, quad.z, quad.w}; }
@@ -50,72 +62,64 @@ RK_DEVICE float sum_by_sixteen(const float4* quads, int count) {
   return fold(partials);
 }
 
-// A thread's part in summing a Stage. All that does not change from one sum to the next is worked out
-// when it is made, which is best done before the wait.
+RK_DEVICE void pad_rows(const StagedRows& rows, int count) {
+#pragma unroll 1
+  for (int row = threadIdx.x / kStageLanes; row < count; row += blockDim.x / kStageLanes) {
+#pragma unroll 1
+    for (int column = rows.count + (threadIdx.x % kStageLanes); column < rows.padded; column += kStageLanes) {
+      shared_floats()[rows.start + (row * rows.pitch) + column] = 0;
+    }
+  }
+}
+
+// The first step for wide rows.
+RK_DEVICE void sum_segments(const Stage& stage) {
+  const uint32_t last = (stage.rows * stage.segments.value) - 1;
+#pragma unroll 1
+  for (uint32_t unit = threadIdx.x / kStageLanes; unit <= (last | 7); unit += blockDim.x / kStageLanes) {
+    const auto [row, segment] = stage.segments.divide(min(unit, last));
+    const float* terms = shared_floats() + (row * stage.terms.pitch) + (segment * kSegment);
+    const float sum = sum_by_four(reinterpret_cast<const float4*>(terms) + (threadIdx.x % kStageLanes), kSegment);
+    if (unit <= last) shared_floats()[stage.last.start + (row * stage.last.pitch) + segment] = sum;
+  }
+  __syncthreads();
+}
+
+// A thread's part in summing a Stage. It pads the rows, where no term ever lands, when it is made.
 class StageSummer {
  public:
-  RK_DEVICE explicit StageSummer(const Stage& stage) : stage_(stage), count_(pinned(stage.summed)) {
-    const bool wide = stage.count > kNarrowWidth;
-    const uint32_t pitch = wide ? kPartials : stage.pitch;
-    float* rows = shared_floats() + (wide ? stage.rows * stage.pitch : 0);
-    const int shift = is_long() ? 4 : 2;
-    row_ = pinned(threadIdx.x >> shift);
-    row_step_ = pinned(blockDim.x >> shift);
-    row_end_ = pinned(((stage.rows - 1) | ((kWarp >> shift) - 1)) + 1);
-    first_ = pinned_shared(rows + (row_ * pitch) + (4 * (threadIdx.x - (row_ << shift))));
-    step_ = pinned(row_step_ * pitch);
-    pad(shared_floats(), stage.pitch, stage.count, stage.padded);
-    if (wide) pad(rows, kPartials, stage.segments.value, kPartials);
+  RK_DEVICE explicit StageSummer(const Stage& stage) : stage_(stage), row_(pinned(threadIdx.x >> stage.lane_shift)) {
+    const uint32_t lane = threadIdx.x - (row_ << stage.lane_shift);
+    first_ = pinned_shared(shared_floats() + stage.last.start + (row_ * stage.last.pitch) + (4 * lane));
+    if (!stage.pads) return;
+    pad_rows(stage.terms, stage.rows);
+    if (stage.is_wide()) pad_rows(stage.last, stage.rows);
   }
 
-  // The whole block calls, after a barrier. Some lanes for each row then call deliver(row, total),
-  // and so they do for the rows that Stage::rows is rounded up by.
+  RK_DEVICE void keep() {
+    row_ = kept(row_);
+    first_ = kept_shared(first_);
+  }
+
+  // The whole block calls, after a barrier. Some lanes for each of Stage::warp_rows then call
+  // deliver(row, total).
   template <typename Deliver>
   RK_DEVICE void sum(const Deliver& deliver) const {
-    if (stage_.count > kNarrowWidth) sum_segments();
+    if (stage_.is_wide()) sum_segments(stage_);
+    const int step = blockDim.x >> stage_.lane_shift;
+    const int count = stage_.last.padded;
     const float* first = first_;
 #pragma unroll 1
-    for (int row = row_; row < row_end_; row += row_step_, first += step_) {
+    for (int row = row_; row < stage_.warp_rows; row += step, first += step * stage_.last.pitch) {
       const auto* quads = reinterpret_cast<const float4*>(first);
-      deliver(row, is_long() ? sum_by_sixteen(quads, count_) : sum_by_four(quads, count_));
+      deliver(row, stage_.lane_shift == 2 ? sum_by_four(quads, count) : sum_by_sixteen(quads, count));
     }
   }
 
  private:
-  RK_DEVICE bool is_long() const { return count_ >= kLongStagedRow; }
-
-  // Completes each row with zeros. No term ever lands on them, so once is enough.
-  RK_DEVICE void pad(float* first, int pitch, int count, int padded) const {
-    if (count == padded) return;
-#pragma unroll 1
-    for (int row = threadIdx.x / kStageLanes; row < stage_.rows; row += blockDim.x / kStageLanes) {
-#pragma unroll 1
-      for (int column = count + (threadIdx.x % kStageLanes); column < padded; column += kStageLanes) {
-        first[(row * pitch) + column] = 0;
-      }
-    }
-  }
-
-  RK_DEVICE void sum_segments() const {
-    const uint32_t last = (stage_.rows * stage_.segments.value) - 1;
-    float* sums = shared_floats() + (stage_.rows * stage_.pitch);
-#pragma unroll 1
-    for (uint32_t unit = threadIdx.x / kStageLanes; unit <= (last | 7); unit += blockDim.x / kStageLanes) {
-      const auto [row, segment] = stage_.segments.divide(min(unit, last));
-      const float* terms = shared_floats() + (row * stage_.pitch) + (segment * kSegment);
-      const float sum = sum_by_four(reinterpret_cast<const float4*>(terms) + (threadIdx.x % kStageLanes), kSegment);
-      if (unit <= last) sums[(row * kPartials) + segment] = sum;
-    }
-    __syncthreads();
-  }
-
   const Stage& stage_;
-  int count_;
-  int row_;
-  int row_step_;
-  int row_end_;
-  int step_;
-  const float* first_;
+  uint32_t row_;
+  float* first_;
 };
 
 }  // namespace rk::cuda

@@ -79,37 +79,48 @@ class SegmentSums {
 
 // For any layout of rows: the terms go through shared memory. Rows that are not live hold garbage,
 // and so do their totals.
-template <int N>
+//
+// kSwaps is for aligned spans of eight terms, put with no `further`. Their two quads then change places in
+// every other row and half of the partials, which ends bank conflicts. No sum changes, since those quads' partials are added to each other.
+template <int N, bool kSwaps = false>
 class StagedSums {
  public:
   // The spans count from the start of the row.
-  RK_DEVICE StagedSums(const Layout& layout, int row, const Spans& spans)
-      : StagedSums(layout.stage, row, spans) {}
+  RK_DEVICE StagedSums(const Layout& layout, int row, const Spans& spans) : StagedSums(layout.stage, row, spans) {}
 
-  RK_DEVICE StagedSums(const Stage& stage, int row, const Spans& spans)
-      : stage_(stage),
-        spans_(spans),
-        summer_(stage),
-        totals_(pinned_shared(shared_floats() + stage.totals)),
-        row_(min(N * row, stage.rows - N)),
-        terms_(pinned_shared(shared_floats() + (row_ * stage.pitch))) {}
+  RK_DEVICE StagedSums(const Stage& stage, int row, const Spans& spans) : stage_(stage), summer_(stage), spans_(spans) {
+    const int first_row = min(N * row, stage.rows - N);
+    float* terms = shared_floats() + (first_row * stage.terms.pitch);
+    const auto swapped = [&](uint32_t column) { return kSwaps ? column + (4 * ((row ^ (column / 32)) & 1)) : column; };
+    const uint32_t first = spans[0].first;
+    at_ = {pinned_shared(terms + (stage.folded ? first / kSegment : swapped(first))), pinned_shared(terms + swapped(spans[1].first))};
+    total_ = pinned_shared(shared_floats() + stage.totals + first_row);
+  }
+
+  // For use in a loop.
+  RK_DEVICE void keep() {
+    summer_.keep();
+    at_ = {kept_shared(at_[0]), kept_shared(at_[1])};
+    total_ = kept_shared(total_);
+  }
 
   template <bool kAligned, int kSize>
   RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live, uint32_t further = 0) const {
+    const int row = n * stage_.terms.pitch;
     if (stage_.folded) {
       const float sum = fold(terms[0] + terms[1]);
-      const uint32_t first = spans_[0].first + further;
-      if (live && first % kSegment == 0) terms_[(n * stage_.pitch) + (first / kSegment)] = sum;
+      if (live && threadIdx.x % (kPartials / kSize) == 0) at_[0][row + (further / kSegment)] = sum;
       return;
     }
     if (!live) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Span span = spans_[i];
-      float* at = terms_ + (n * stage_.pitch) + span.first + further;
+      float* at = at_[i] + row + further;
       if (span.count <= 0) continue;
       if (kAligned || (span.count >= kSize && span.first % 4 == 0)) {
-        put_terms<kSize>(at, terms[i]);
+        put_terms<4>(at, terms[i]);
+        if constexpr (kSize == 8) put_terms<4>(kSwaps ? other_quad(at) : at + 4, terms[i], 4);
       } else {
 #pragma unroll
         for (int k = 0; k < kSize; ++k) {
@@ -121,19 +132,18 @@ class StagedSums {
 
   RK_DEVICE void finish() const {
     __syncthreads();
-    summer_.sum([&](int row, float sum) { totals_[row] = sum; });
+    summer_.sum([&](int row, float sum) { shared_floats()[stage_.totals + row] = sum; });
     __syncthreads();
   }
 
-  RK_DEVICE float total(int n) const { return totals_[row_ + n]; }
+  RK_DEVICE float total(int n) const { return total_[n]; }
 
  private:
   const Stage& stage_;
-  Spans spans_;
   StageSummer summer_;
-  float* totals_;
-  int row_;
-  float* terms_;
+  Spans spans_;
+  Two<float*> at_;
+  float* total_;
 };
 
 }  // namespace rk::cuda

@@ -10,8 +10,9 @@ inline constexpr int kHeadThreads = 128;
 inline constexpr int kNormThreads = 512;
 inline constexpr int kRotationThreads = 256;
 inline constexpr int kLongestRun = 8;
-inline constexpr int kPieceRun = 0;
-inline constexpr int kNoDirect = 0;
+inline constexpr int kAheadRows = 1;
+inline constexpr int kPad = 0;
+inline constexpr int kNoPdl = 0;
 
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
 inline constexpr int kSlabTokens = 128;
@@ -31,6 +32,8 @@ inline constexpr int kManyRows = 1024;
 // each.
 inline constexpr int kWaveMultiprocessors = 132;
 inline constexpr int kBackwardThreads = 512;
+
+// The sum of a weight's partial gradients takes wider blocks beyond so many.
 inline constexpr int kReductionBlocks = 528;
 
 }  // namespace rk::cuda::tuning

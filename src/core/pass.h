@@ -173,7 +173,8 @@ RK_HOST_DEVICE bool regroups(const Pass& pass, const Stream& stream) {
 //   dw = the sum over rows of g * (x * r)     in an order that shapes, strides and device fix
 //
 // A stream that rotates has its norm before the rotation. On the CPU that is per head and at most
-// kMaxFusedBackwardWidth wide, and on a GPU what cuda::fuses_gradient() allows. core/backward.cc composes the other cases from several passes.
+// kMaxFusedBackwardWidth wide, and on a GPU what cuda::fuses_gradient() allows. core/backward.cc
+// composes the other cases from several passes.
 inline constexpr int kMaxFusedBackwardWidth = 256;
 
 struct Backward {

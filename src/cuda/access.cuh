@@ -111,7 +111,7 @@ RK_DEVICE void prefetch_at([[maybe_unused]] const char* bytes) {
 RK_DEVICE void store_three(const Words<3>& words, char* bytes) {
   const bool even = low_bits(bytes) % 8 == 0;
   store_nth<8>(even ? Words<2>{words[0], words[1]} : Words<2>{words[1], words[2]}, 0,
-                    bytes + (even ? 0 : 4));
+               bytes + (even ? 0 : 4));
   store_nth<4>(Words<1>{even ? words[2] : words[0]}, 0, bytes + (even ? 8 : 0));
 }
 

@@ -1,5 +1,5 @@
-// Deals a gradient's work to blocks and threads. The plan depends on the shapes and strides alone, and so does
-// the order in which a weight's gradient is summed.
+// Deals a gradient's work to blocks and threads. The plan depends on the shapes and strides alone,
+// and so does the order in which a weight's gradient is summed.
 #include <algorithm>
 
 #include "cuda/backward.h"
@@ -55,7 +55,8 @@ class Part {
       matrix.partials = plan_.gradients[i].partials = workspace;
       workspace += floats_of(matrix);
     }
-    variant_.aligned = is_all_aligned() && (variant_.kernel == Kernel::kLongNormBackward || digest());
+    variant_.aligned =
+        is_all_aligned() && (variant_.kernel == Kernel::kLongNormBackward || digest());
     variant_.table = pass.rotation.cos.dtype;
     variant_.staged = !folds_directly(pass);
     variant_.mode = pass.positions.axes > 1 ? Mode::kExtra : Mode::kPlain;
@@ -68,7 +69,9 @@ class Part {
     for (const auto& matrix : reduction.matrices) columns = std::max(columns, matrix.columns);
     if (columns == 0) return;
     const bool wide = count * ceil_div(columns, Reduction::kColumns) > tuning::kReductionBlocks;
-    const Geometry geometry = {dim3(ceil_div(columns, wide ? Reduction::kWideColumns : Reduction::kColumns), count), Reduction::kThreads, sizeof(float) * Reduction::kThreads};
+    const Geometry geometry = {
+        dim3(ceil_div(columns, wide ? Reduction::kWideColumns : Reduction::kColumns), count),
+        Reduction::kThreads, sizeof(float) * Reduction::kThreads};
     launch(reduction_kernel(wide), geometry, &reduction, device, context);
   }
 
@@ -83,7 +86,8 @@ class Part {
     const int chunk = chunk_size(pass);
     bool aligned = is_aligned(plan_.upstream_sum, chunk);
     for (int i = 0; i < pass.stream_count; ++i) {
-      aligned = aligned && is_aligned(pass, pass.streams[i], chunk) && is_aligned(plan_.gradients[i].upstream, chunk);
+      aligned = aligned && is_aligned(pass, pass.streams[i], chunk) &&
+                is_aligned(plan_.gradients[i].upstream, chunk);
     }
     return aligned;
   }
@@ -92,7 +96,8 @@ class Part {
   bool digest() {
     const Pass& pass = plan_.plan.pass;
     const bool odd_axes = pass.positions.axes > 1 && pass.rotation.cos.dtype != pass.dtype();
-    if (!has_direct_tables(pass) || odd_axes || pass.rotation.scale != 1 || needs_full_width(pass)) return false;
+    if (!has_direct_tables(pass) || odd_axes || pass.rotation.scale != 1 || needs_full_width(pass))
+      return false;
     Digester digester(plan_.plan, chunk_size(pass));
     plan_.tokens = digester.tokens();
     plan_.sum_steps = digester.steps(plan_.upstream_sum, 0);
@@ -101,7 +106,9 @@ class Part {
       GradientLayout& gradient = plan_.gradients[i];
       const View& weight = stream.norm.weight;
       if (variant_.run > 1 && (!weight || weight.dtype != pass.dtype())) return false;
-      if (gradient.token_slots == 0 || regroups(pass, stream) || !is_aligned(weight, chunk_size(pass))) return false;
+      if (gradient.token_slots == 0 || regroups(pass, stream) ||
+          !is_aligned(weight, chunk_size(pass)))
+        return false;
       plan_.streams[i] = digester.stream(i);
       gradient.upstream_steps = digester.steps(gradient.upstream, i);
     }
@@ -109,7 +116,8 @@ class Part {
   }
 
   bool takes_one_row() const {
-    return variant_.kernel == Kernel::kWideNormBackward || variant_.kernel == Kernel::kLongNormBackward;
+    return variant_.kernel == Kernel::kWideNormBackward ||
+           variant_.kernel == Kernel::kLongNormBackward;
   }
 
   void deal() {
@@ -119,7 +127,8 @@ class Part {
     int64_t widest = widest_row(plan);
     if (variant_.kernel == Kernel::kWideNormBackward) {
       widest = segment_threads(plan.pass, plan.layouts[0]);
-      if (widest > kMaxRowThreads) variant_.run = kWidestHeldRow / kMaxRowThreads / (2 * chunk_size(plan.pass));
+      if (widest > kMaxRowThreads)
+        variant_.run = kWidestHeldRow / kMaxRowThreads / (2 * chunk_size(plan.pass));
       widest = ceil_div(widest, variant_.run);
     }
     geometry_.grid = dim3(0);
@@ -141,19 +150,21 @@ class Part {
     layout.row_threads = Divisor::of(takes_one_row() ? threads : row_threads(stream, layout));
     layout.rows = layout.row_threads.divide(threads).quotient;
     set_run(layout, stream.heads, across ? stream.heads : 1);
-    const size_t shared = variant_.kernel == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
-                          : variant_.kernel == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
-                                                                 : use_stage(layout, 2);
+    const size_t shared =
+        variant_.kernel == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
+        : variant_.kernel == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
+                                                       : use_stage(layout, 2);
     geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
     const int64_t groups = layout.groups.value;
-    gradient.ahead = tuning::kAheadRows;
     gradient.tasks = countable(plan.total * groups);
 
     // The stream's share of the wave, trimmed so that every slot takes as many tasks.
     const int64_t wave = tuning::kWaveMultiprocessors * (tuning::kBackwardThreads / threads);
     const int64_t share = wave * stream.heads * layout.items.value / token_items;
     const int64_t most = std::max<int64_t>(share, 1) * layout.rows;
-    const auto trimmed = [](int64_t count, int64_t limit) { return ceil_div(count, ceil_div(count, limit)); };
+    const auto trimmed = [](int64_t count, int64_t limit) {
+      return ceil_div(count, ceil_div(count, limit));
+    };
     if (gradient.per_head || groups * 8 <= most) {
       gradient.token_slots = trimmed(plan.total, std::max<int64_t>(most / groups, 1));
       gradient.slots = gradient.token_slots * groups;
@@ -190,12 +201,16 @@ void for_each_part(const Backward& backward, const Visit& visit) {
 bool fuses_gradient(const Pass& pass, const Stream& stream) {
   constexpr int kLongestRow = 5120 + 512;  // whose two sums fit in shared memory
   const int chunk = chunk_size(pass);
-  // Whole chunks with ragged halves: two fast kernels beat a slow one, unless launches are what counts.
+  // Whole chunks with ragged halves: two fast kernels beat a slow one, unless launches are what
+  // counts.
   const int64_t elements = pass.batch * pass.tokens * stream.heads * stream.width;
-  if (stream.width % chunk == 0 && !is_cut_at(pass, stream, chunk) && elements > tuning::kLargeBytes / 2) return false;
+  if (stream.width % chunk == 0 && !is_cut_at(pass, stream, chunk) &&
+      elements > tuning::kLargeBytes / 2)
+    return false;
   Layout layout;
   cut_items(pass, stream, chunk, layout);
-  return row_threads(stream, layout) <= kMaxRowThreads && int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1) <= kLongestRow;
+  return row_threads(stream, layout) <= kMaxRowThreads &&
+         int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1) <= kLongestRow;
 }
 
 size_t workspace_bytes(const Backward& backward) {
@@ -215,7 +230,9 @@ void run(const Backward& backward, void* workspace, int device, const rk_context
 void fill_zero(const View& weight_gradient, int heads, int width, int device,
                const rk_context& context) {
   Reduction reduction;
-  reduction.matrices[0] = {.columns = heads * width, .width = Divisor::of(std::max(width, 1)), .result = weight_gradient};
+  reduction.matrices[0] = {.columns = heads * width,
+                           .width = Divisor::of(std::max(width, 1)),
+                           .result = weight_gradient};
   Part::reduce(reduction, 1, device, context);
 }
 

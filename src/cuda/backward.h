@@ -1,5 +1,5 @@
-// What the kernels of a gradient are told. Their blocks loop over tasks, and leave their share of the
-// weight's gradient in the workspace as rows of a matrix, which a second kernel sums.
+// What the kernels of a gradient are told. Their blocks loop over tasks, and leave their share of
+// the weight's gradient in the workspace as rows of a matrix, which a second kernel sums.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,6 @@
 namespace rk::cuda {
 
 struct GradientLayout {
-  uint32_t ahead = 0;
   uint32_t tasks = 0;
   uint32_t slots = 0;         // tasks in progress at once
   uint32_t token_slots = 0;   // likewise tokens, if each slot keeps to one head; otherwise 0

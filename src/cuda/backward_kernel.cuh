@@ -27,7 +27,8 @@ struct Slope {
 
 // Adds up the rows of a block, and writes them as one row of partial weight gradients.
 template <typename T, bool kAligned>
-RK_DEVICE void store_block_total(const Layout& layout, int row, const Spans& spans, const Two<Values<T>>& dw, float* partials) {
+RK_DEVICE void store_block_total(const Layout& layout, int row, const Spans& spans,
+                                 const Two<Values<T>>& dw, float* partials) {
   const StagedRows& staged = layout.stage.terms;
   StagedSums<1>(layout, row, spans).put<kAligned>(0, dw, row < layout.rows);
   __syncthreads();
@@ -38,8 +39,9 @@ RK_DEVICE void store_block_total(const Layout& layout, int row, const Spans& spa
   }
 }
 
-// A block takes several rows, or one wide row, at a time, and reverses their rotation first. While it
-// does, it asks for the next ones. A thread has kItems items of a row, which only a wide one allows.
+// A block takes several rows, or one wide row, at a time, and reverses their rotation first. While
+// it does, it asks for the next ones. A thread has kItems items of a row, which only a wide one
+// allows.
 template <typename T, typename Rows, typename Sums, int kItems = 1>
 __global__ void __launch_bounds__(kMaxRowThreads)
     backward_kernel(const __grid_constant__ BackwardPlan backward) {
@@ -52,8 +54,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const int width = layout.width.value;
 
   const uint32_t block = blockIdx.x - layout.first_block;
-  const auto [row, in_row] = kWide ? Divisor::Result{0, static_cast<int>(threadIdx.x)} : layout.row_threads.divide(threadIdx.x);
-  const auto [heads_before, index] = Rows::kRotates ? layout.items.divide(in_row) : Divisor::Result{0, in_row};
+  const auto [row, in_row] = kWide ? Divisor::Result{0, static_cast<int>(threadIdx.x)}
+                                   : layout.row_threads.divide(threadIdx.x);
+  const auto [heads_before, index] =
+      Rows::kRotates ? layout.items.divide(in_row) : Divisor::Result{0, in_row};
   const uint32_t slot = (block * layout.rows) + row;
   const Seat seat = {which, slot, heads_before, index, row < layout.rows && slot < gradient.slots};
   Rows rows(backward, seat);
@@ -75,17 +79,18 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     x[i] = rows.x(further(i));
     g[i] = rows.g(further(i));
   };
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) load(i);
+  // One item is loaded as soon as the one before has left its registers.
+  if (kItems == 1) load(0);
 
 #pragma unroll 1
   for (uint32_t first = 0; first < gradient.tasks; first += gradient.slots) {
     const bool live = rows.live();
+#pragma unroll
+    for (int i = 0; i < kItems && kItems > 1; ++i) load(i);
     rows.advance();
     Two<Chunk> sum;
     if (kItems == 1 && has_sum) sum = rows.sum(0);
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) if (gradient.ahead == 0 || (gradient.ahead == 4 && i == 0)) rows.prefetch(further(i));
+    rows.prefetch(0);
     if constexpr (Rows::kRotates) g[0] = rows.rotated(g[0]);
 
 #pragma unroll
@@ -97,7 +102,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     }
     rows.read_table();
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) if (gradient.ahead == 3 || (gradient.ahead == 1 && i == 0) || (gradient.ahead == 4 && i > 0) || (gradient.ahead == 5 && i > 0)) rows.prefetch(further(i));
+    for (int i = 1; i < kItems; ++i) rows.prefetch(further(i));
     sums.finish();
     if (!live) continue;
 
@@ -110,7 +115,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       }
       if (kItems > 1 || kStaged) {
         // Unpacking again takes fewer registers than keeping the floats.
-        x[i] = pinned(x[i]);
+        if (kItems > 1) x[i] = pinned(x[i]);
         g[i] = pinned(g[i]);
       }
       const Two<Values<T>> values = unpack_both<T>(x[i]);
@@ -119,19 +124,20 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       Two<Values<T>> dx = slope.apply(values, upstream, w, dw[i]);
       if (has_sum) dx = dx + unpack_both<T>(sum);
       rows.store(further(i), pack_both<T>(dx));
-      if (kItems > 1) load(i);
     }
   }
 
   if (gradient.partials == nullptr) return;
   if (!kWide && !gradient.per_head) {
-    return store_block_total<T, kAligned>(layout, row, rows.spans(), dw[0], gradient.partials + (int64_t{block} * width));
+    return store_block_total<T, kAligned>(layout, row, rows.spans(), dw[0],
+                                          gradient.partials + (int64_t{block} * width));
   }
   const View partials = {.data = gradient.partials, .channel = 1};
   const int64_t own_row = (int64_t{slot} * layout.count) + (heads_before * width);
 #pragma unroll
   for (int i = 0; i < kItems && seat.taken; ++i) {
-    store_as<float, T, kAligned>(partials, own_row, moved(rows.spans(), further(i), further(i)), dw[i]);
+    store_as<float, T, kAligned>(partials, own_row, moved(rows.spans(), further(i), further(i)),
+                                 dw[i]);
   }
 }
 

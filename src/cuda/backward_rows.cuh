@@ -1,6 +1,6 @@
-// Two ways for a thread of backward_kernel to move through its rows. live(), x(), g(), prefetch() and
-// read_table() are about the next row. advance() makes that the current one, which the rest is about.
-// `further` counts channels from the thread's first item, in a wide row.
+// Two ways for a thread of backward_kernel to move through its rows. live(), x(), g(), prefetch()
+// and read_table() are about the next row. advance() makes that the current one, which the rest is
+// about. `further` counts channels from the thread's first item, in a wide row.
 #pragma once
 
 #include "cuda/backward.h"
@@ -40,7 +40,8 @@ class AnyRows {
     if constexpr (kRotates) {
       item_ = item_at<T, false>(plan_.pass.rotation, stream_, layout_, seat.index);
     } else {
-      item_.in = item_.out = kWide ? segment_spans<T>(seat.index, stream_.width) : plain_spans<T>(layout_, seat.index, stream_.width);
+      item_.in = item_.out = kWide ? segment_spans<T>(seat.index, stream_.width)
+                                   : plain_spans<T>(layout_, seat.index, stream_.width);
     }
   }
 
@@ -50,12 +51,19 @@ class AnyRows {
 
   RK_DEVICE Two<Values<T>> weights(int further = 0) const {
     const Norm& norm = stream_.norm;
-    const int64_t row = (layout_.groups.divide(seat_.slot).remainder + seat_.heads_before) * norm.weight.head;
-    return WeightsRead<T>(norm.weight, row, moved(spans(), further, further), weight_format(norm, layout_)).read_values(layout_.settings);
+    const int64_t row =
+        (layout_.groups.divide(seat_.slot).remainder + seat_.heads_before) * norm.weight.head;
+    return WeightsRead<T>(norm.weight, row, moved(spans(), further, further),
+                          weight_format(norm, layout_))
+        .read_values(layout_.settings);
   }
 
-  RK_DEVICE Two<Chunk> x(int further) const { return cursor(stream_.in, next_, spans(), further).load(); }
-  RK_DEVICE Two<Chunk> g(int further) const { return cursor(gradient_.upstream, next_, item_.in, further).load(); }
+  RK_DEVICE Two<Chunk> x(int further) const {
+    return cursor(stream_.in, next_, spans(), further).load();
+  }
+  RK_DEVICE Two<Chunk> g(int further) const {
+    return cursor(gradient_.upstream, next_, item_.in, further).load();
+  }
 
   RK_DEVICE void advance() {
     task_ = next_;
@@ -74,17 +82,23 @@ class AnyRows {
     TokenRead<> token(plan_, task_);
     token.read(plan_.lookup);
     TableRead<T, false, Tables::kAny> table(rotation, task_, item_, table_format(plan_));
-    const Place place = token.place(plan_, task_, task_.live && (seat_.index | seat_.heads_before | task_.head) == 0);
+    const Place place = token.place(
+        plan_, task_, task_.live && (seat_.index | seat_.heads_before | task_.head) == 0);
     table.read(plan_, place, item_);
     return table.rotor(rotation, layout_.settings, place.action, item_)(layout_.settings, g);
   }
 
   RK_DEVICE void read_table() {}
-  RK_DEVICE Two<Chunk> sum(int further) const { return cursor(backward_.upstream_sum, task_, spans(), further).load(); }
-  RK_DEVICE void store(int further, const Two<Chunk>& dx) const { cursor(stream_.out, task_, spans(), further).store(dx); }
+  RK_DEVICE Two<Chunk> sum(int further) const {
+    return cursor(backward_.upstream_sum, task_, spans(), further).load();
+  }
+  RK_DEVICE void store(int further, const Two<Chunk>& dx) const {
+    cursor(stream_.out, task_, spans(), further).store(dx);
+  }
 
  private:
-  RK_DEVICE Cursor<T, false> cursor(const View& view, const Task& task, const Spans& spans, int further) const {
+  RK_DEVICE Cursor<T, false> cursor(const View& view, const Task& task, const Spans& spans,
+                                    int further) const {
     return {view, task.offset(view, seat_.heads_before), moved(spans, further, further)};
   }
 
@@ -117,7 +131,8 @@ class DirectRows {
         index_(kWide ? seat.index : kept(seat.index)) {
     const auto [token, group] = stream_.groups.divide(seat.slot);
     const int head = group + seat.heads_before;
-    spans_ = kWide ? segment_spans<T>(index_, stream_.chunks * kChunk<T>) : spans_of<T>(direct_chunks(stream_, index_));
+    spans_ = kWide ? segment_spans<T>(index_, stream_.chunks * kChunk<T>)
+                   : spans_of<T>(direct_chunks(stream_, index_));
     // A wide row's addresses are the same for the whole block, and so need no thread's registers.
     const int chunk = kWide ? 0 : spans_[0].first / kChunk<T>;
     const auto start = [&](void* data, const Steps& steps) {
@@ -128,7 +143,8 @@ class DirectRows {
     g_ = start(gradient_.upstream.data, gradient_.upstream_steps);
     out_ = start(stream_.out, stream_.out_steps);
     sum_ = start(backward.upstream_sum.data, backward.sum_steps);
-    weight_ = stepped(stream_.weight, (head * stream_.weight_step) + chunk, kChunk<T> * Format{weight_dtype_}.size());
+    weight_ = stepped(stream_.weight, (head * stream_.weight_step) + chunk,
+                      kChunk<T> * Format{weight_dtype_}.size());
     if (!kWide) gap_ = kept(spans_[1].first - spans_[0].first);
     if (kRotates) leads_ = kept(head | index_) == 0;
     token_ = seat.taken ? token : plan_.total;
@@ -148,7 +164,8 @@ class DirectRows {
     const Settings& settings = stream_.settings;
     if (!settings.has(Option::kWeighted)) return {filled<kChunk<T>>(1), filled<kChunk<T>>(1)};
     const auto chunk = [&](int i) {
-      return read_factors<T>(weight_ + (channel(i) * format.size()), 1, spans_[i].count, format).values(weight_dtype_);
+      return read_factors<T>(weight_ + (channel(i) * format.size()), 1, spans_[i].count, format)
+          .values(weight_dtype_);
     };
     return with_offset(settings, Two<Values<T>>{chunk(0), chunk(1)});
   }
@@ -159,7 +176,9 @@ class DirectRows {
   }
 
   RK_DEVICE Two<Chunk> x(int further) const { return load(at(x_, stream_.in_steps), further); }
-  RK_DEVICE Two<Chunk> g(int further) const { return load(at(g_, gradient_.upstream_steps), further); }
+  RK_DEVICE Two<Chunk> g(int further) const {
+    return load(at(g_, gradient_.upstream_steps), further);
+  }
 
   RK_DEVICE void advance() {
     out_steps_ = step_to(stream_.out_steps, b_, s_);
@@ -181,7 +200,9 @@ class DirectRows {
 
   RK_DEVICE Two<Chunk> rotated(const Two<Chunk>& g) const {
     if (index_ >= stream_.rotated_items) return g;
-    const Rotor<T, Tables::kAny> rotor(stream_.settings, action_, {angles_[0].values(kDType<Table>)}, {angles_[1].values(kDType<Table>)});
+    const Rotor<T, Tables::kAny> rotor(stream_.settings, action_,
+                                       {angles_[0].values(kDType<Table>)},
+                                       {angles_[1].values(kDType<Table>)});
     return rotor(stream_.settings, g);
   }
 
@@ -191,11 +212,14 @@ class DirectRows {
       const Place place = token_read_.place(plan_, b_, s_, token_, leads_ && live());
       action_ = place.action;
       if (index_ >= stream_.rotated_items || action_ != Action::kRotate) return;
-      angles_ = read_angles<T, Table, kAxes>(tokens, plan_.pass.positions, step_to(tokens.table_steps, b_, 0, index_), index_, place);
+      angles_ = read_angles<T, Table, kAxes>(
+          tokens, plan_.pass.positions, step_to(tokens.table_steps, b_, 0, index_), index_, place);
     }
   }
 
-  RK_DEVICE Two<Chunk> sum(int further) const { return load(stepped(sum_, sum_steps_, kChunkBytes), further); }
+  RK_DEVICE Two<Chunk> sum(int further) const {
+    return load(stepped(sum_, sum_steps_, kChunkBytes), further);
+  }
 
   RK_DEVICE void store(int further, const Two<Chunk>& dx) const {
     char* row = stepped(out_, out_steps_, kChunkBytes);
@@ -218,7 +242,9 @@ class DirectRows {
     token_read_.read(lookup);
   }
 
-  RK_DEVICE const char* at(const char* start, const Steps& steps) const { return stepped(start, step_to(steps, b_, s_), kChunkBytes); }
+  RK_DEVICE const char* at(const char* start, const Steps& steps) const {
+    return stepped(start, step_to(steps, b_, s_), kChunkBytes);
+  }
   RK_DEVICE int channel(int i) const { return kWide ? spans_[i].first : i * gap_; }
   RK_DEVICE bool has(int further, int i) const { return !kWide || spans_[i].count > further; }
 
@@ -232,7 +258,8 @@ class DirectRows {
 
   RK_DEVICE Two<Chunk> load(const char* row, int further) const {
     Two<Chunk> chunks = {};
-    for_chunks(further, [&](int i, int bytes) { load_nth<kChunkBytes>(chunks[i], 0, row + bytes); });
+    for_chunks(further,
+               [&](int i, int bytes) { load_nth<kChunkBytes>(chunks[i], 0, row + bytes); });
     return chunks;
   }
 

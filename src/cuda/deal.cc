@@ -8,6 +8,8 @@
 namespace rk::cuda {
 namespace {
 
+constexpr int kSharedFloats = 12 << 10;  // of a block; more would need opting in
+
 bool needs_whole_rows(const Pass& pass, const Stream& stream) {
   return stream.norm || regroups(pass, stream);
 }
@@ -34,8 +36,9 @@ void set_run(Layout& layout, int heads, int64_t longest) {
 }
 
 size_t use_stage(Layout& layout, int sums) {
-  constexpr int kSharedFloats = 12 << 10;  // more would need opting in
-  const auto rounded_up = [](int64_t count, int size) { return static_cast<int>(ceil_div(count, size) * size); };
+  const auto rounded_up = [](int64_t count, int size) {
+    return static_cast<int>(ceil_div(count, size) * size);
+  };
   constexpr int kLongRow = 512;
   const auto rows_of = [&](int count) -> StagedRows {
     const int padded = std::max(kPartials, rounded_up(count, count > kNarrowWidth ? kSegment : 4));
@@ -76,13 +79,24 @@ size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
 
 int block_threads(int64_t row_threads) {
   // What is left over after the last whole row is wasted, so wide rows get larger blocks.
-  if (row_threads * 4 <= tuning::kHeadThreads || tuning::kHeadThreads % row_threads == 0) return tuning::kHeadThreads;
+  if (row_threads * 4 <= tuning::kHeadThreads || tuning::kHeadThreads % row_threads == 0)
+    return tuning::kHeadThreads;
   return std::max(kMaxHeadThreads, whole_warps(row_threads));
 }
 
 void add_blocks(Layout& layout, int64_t count, Geometry& geometry) {
   layout.first_block = geometry.grid.x;
   geometry.grid.x = countable(geometry.grid.x + count);
+}
+
+void spread_evenly(Geometry& geometry, int device) {
+  const DeviceInfo info = device_info(device);
+  const int64_t share = ceil_div(int64_t{geometry.grid.x} * geometry.grid.y, info.multiprocessors);
+  if (!info.dependent_launch || share < tuning::kFewestSpreadBlocks ||
+      share > tuning::kMostSpreadBlocks)
+    return;
+  geometry.shared_bytes = std::min<size_t>((int64_t{info.shared_kib} << 10) / (share + 1),
+                                           sizeof(float) * kSharedFloats);
 }
 
 int64_t widest_row(const Plan& plan) {
@@ -101,10 +115,13 @@ Geometry deal_heads(Plan& plan, int64_t longest, int staged, bool every_weight) 
   for (int i = 0; i < pass.stream_count; ++i) {
     const Stream& stream = pass.streams[i];
     Layout& layout = plan.layouts[i];
-    const bool one_head = !every_weight && (stream.norm.across_heads || stream.norm.weight.head != 0);
+    const bool one_head =
+        !every_weight && (stream.norm.across_heads || stream.norm.weight.head != 0);
     set_run(layout, stream.heads, one_head ? 1 : longest);
-    layout.row_threads = Divisor::of(layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1));
-    if (needs_whole_rows(pass, stream)) widest = std::max<int64_t>(widest, layout.row_threads.value);
+    layout.row_threads =
+        Divisor::of(layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1));
+    if (needs_whole_rows(pass, stream))
+      widest = std::max<int64_t>(widest, layout.row_threads.value);
   }
   const int threads = block_threads(widest);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};

@@ -30,6 +30,11 @@ int block_threads(int64_t row_threads);
 // Gives the stream the next `count` blocks of the grid.
 void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
 
+// A kernel that starts while another still runs gets whatever room is free, and one that half fills
+// the GPU would so crowd some SMs. This asks for as much shared memory as keeps each SM to its
+// share of the blocks.
+void spread_evenly(Geometry& geometry, int device);
+
 // The threads of the widest row or head that one block must hold at once.
 int64_t widest_row(const Plan& plan);
 

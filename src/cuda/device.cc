@@ -4,7 +4,6 @@
 #include <atomic>
 
 #include "core/error.h"
-#include "cuda/tuning.h"
 
 namespace rk::cuda {
 namespace {
@@ -35,19 +34,21 @@ DeviceGuard::~DeviceGuard() {
 }
 
 DeviceInfo device_info(int device) {
-  // Twice the multiprocessors, plus one for dependent launch; 0 until it is known.
-  static std::array<std::atomic<int>, kMaxDevices> cache;
+  static std::array<std::atomic<DeviceInfo>, kMaxDevices> cache;  // zeros until they are known
   require(device < kMaxDevices, "the GPU's index must be below ", kMaxDevices, ", got ", device);
-  int packed = cache[device].load(std::memory_order_relaxed);
-  if (packed == 0) {
+  DeviceInfo info = cache[device].load(std::memory_order_relaxed);
+  if (info.multiprocessors == 0) {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
     if (major < 8) {
       fail(RK_UNSUPPORTED, "the GPU must have compute capability 8.0 or newer, got ", major, ".x");
     }
-    packed = (2 * attribute(cudaDevAttrMultiProcessorCount, device)) + (major >= 9 ? 1 : 0);
-    cache[device].store(packed, std::memory_order_relaxed);
+    info = {
+        static_cast<int16_t>(attribute(cudaDevAttrMultiProcessorCount, device)),
+        static_cast<int16_t>(attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) >> 10),
+        major >= 9};
+    cache[device].store(info, std::memory_order_relaxed);
   }
-  return {packed / 2, packed % 2 != 0};
+  return info;
 }
 
 void launch(const void* kernel, const Geometry& geometry, const void* parameter, int device,
@@ -59,10 +60,10 @@ void launch(const void* kernel, const Geometry& geometry, const void* parameter,
   const cudaLaunchConfig_t config = {
       .gridDim = geometry.grid,
       .blockDim = geometry.threads,
-      .dynamicSmemBytes = geometry.shared_bytes + tuning::kPad,
+      .dynamicSmemBytes = geometry.shared_bytes,
       .stream = static_cast<cudaStream_t>(context.stream),
       .attrs = &dependent,
-      .numAttrs = device_info(device).dependent_launch && !tuning::kNoPdl ? 1U : 0U,
+      .numAttrs = device_info(device).dependent_launch ? 1U : 0U,
   };
   void* parameters[] = {const_cast<void*>(parameter)};
   require_success(cudaLaunchKernelExC(&config, kernel, parameters), "launching a kernel");

@@ -5,6 +5,7 @@
 #include <ropekit/ropekit.h>
 
 #include <cstddef>
+#include <cstdint>
 
 namespace rk::cuda {
 
@@ -26,8 +27,9 @@ class DeviceGuard {
 
 inline constexpr int kMaxDevices = 64;
 
-struct DeviceInfo {
-  int multiprocessors;
+struct alignas(8) DeviceInfo {
+  int16_t multiprocessors;
+  int16_t shared_kib;  // of one of them
   bool dependent_launch;
 };
 

@@ -20,9 +20,11 @@ Digester::Digester(const Plan& plan, int piece)
 
 Steps Digester::narrow(const View& view, int64_t batch, int64_t tokens, int64_t heads, int shift) {
   const auto scaled = [&](int64_t stride) { return shift < 0 ? stride * 2 : stride >> shift; };
-  const int64_t reach = (std::abs(view.batch) * (batch - 1)) + (std::abs(view.token) * (tokens - 1)) + (std::abs(view.head) * (heads - 1));
+  const int64_t reach = (std::abs(view.batch) * (batch - 1)) +
+                        (std::abs(view.token) * (tokens - 1)) + (std::abs(view.head) * (heads - 1));
   fits_ = fits_ && scaled(reach) < (int64_t{1} << 30);
-  return {static_cast<int32_t>(scaled(view.batch)), static_cast<int32_t>(scaled(view.token)), static_cast<int32_t>(scaled(view.head))};
+  return {static_cast<int32_t>(scaled(view.batch)), static_cast<int32_t>(scaled(view.token)),
+          static_cast<int32_t>(scaled(view.head))};
 }
 
 Steps Digester::steps(const View& view, int stream_index) {
@@ -37,7 +39,8 @@ DirectTokens Digester::tokens() {
   const bool own_rows = pass_.positions.source == PositionSource::kTableRows;
   const bool apart = rotation.read_interleaved;
   const bool chunks = 1 << shift_ == chunk_size(pass_);
-  Steps table = narrow(rotation.cos, pass_.batch, own_rows ? pass_.tokens : rotation.rows, 1, chunks ? shift_ - 1 : 0);
+  Steps table = narrow(rotation.cos, pass_.batch, own_rows ? pass_.tokens : rotation.rows, 1,
+                       chunks ? shift_ - 1 : 0);
   table.head = apart ? 1 : 2;
   return {
       .position_steps = index_steps(pass_.positions.ids),
@@ -57,7 +60,9 @@ DirectStream Digester::stream(int index) {
   const Slots& slots = pass_.slots;
   const bool paged = stream.to_cache && !slots.dense;
   const int64_t out_batch = paged ? slots.capacity / slots.block_size : pass_.batch;
-  const int64_t out_tokens = paged ? slots.block_size : stream.to_cache ? slots.capacity : pass_.tokens;
+  const int64_t out_tokens = paged             ? slots.block_size
+                             : stream.to_cache ? slots.capacity
+                                               : pass_.tokens;
   return {
       .first_block = layout.first_block,
       .threads = static_cast<uint32_t>(layout.threads),

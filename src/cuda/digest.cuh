@@ -11,7 +11,8 @@ RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t h
   return (b * steps.batch) + (s * steps.token) + (head * steps.head);
 }
 
-// The chunks of an item: one of each half of the rotated channels, or if asked two `neighbours`. A plain item with only one has it twice.
+// The chunks of an item: one of each half of the rotated channels, or if asked two `neighbours`. A
+// plain item with only one has it twice.
 RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index, bool neighbours = false) {
   const int pairs = stream.rotated_items;
   if (index < pairs) {
@@ -30,25 +31,32 @@ RK_DEVICE Spans spans_of(const Two<int>& chunks) {
 }
 
 template <bool kAxes>
-RK_DEVICE TokenRead<kAxes> token_read_at(const DirectTokens& tokens, const Lookup& lookup, uint32_t b, uint32_t s) {
-  return {lookup, tokens.positions + step_to(tokens.position_steps, b, s), tokens.slots + step_to(tokens.slot_steps, b, s), b, s};
+RK_DEVICE TokenRead<kAxes> token_read_at(const DirectTokens& tokens, const Lookup& lookup,
+                                         uint32_t b, uint32_t s) {
+  return {lookup, tokens.positions + step_to(tokens.position_steps, b, s),
+          tokens.slots + step_to(tokens.slot_steps, b, s), b, s};
 }
 
-// The cosines and sines of rotated item `index`, as loaded. `first` is step_to(table_steps, b, 0, index).
+// The cosines and sines of rotated item `index`, as loaded. `first` is step_to(table_steps, b, 0,
+// index).
 template <typename T, typename Table, bool kAxes>
-RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const DirectTokens& tokens, const Positions& positions, int32_t first, int index, const Place& place) {
+RK_DEVICE Two<Factors<kChunk<T>>> read_angles(const DirectTokens& tokens,
+                                              const Positions& positions, int32_t first, int index,
+                                              const Place& place) {
   constexpr int kHalf = kChunk<T> / 2;
   const auto half_at = [&](int i, int half, uint32_t row) {
     const int32_t steps = first + step_to(tokens.table_steps, 0, row) + (half * tokens.table_gap);
     return stepped(i == 0 ? tokens.cos : tokens.sin, steps, kHalf * sizeof(Table));
   };
   if (!kAxes || positions.axes == 1) {
-    return read_both<T, 2>(kDType<Table>, [&](int i, int half, int) { return half_at(i, half, place.rows[0]); });
+    return read_both<T, 2>(kDType<Table>,
+                           [&](int i, int half, int) { return half_at(i, half, place.rows[0]); });
   }
   return read_both<T, kChunk<T>>(kDType<Table>, [&](int i, int element, int size) {
     const int half = element / kHalf;
     const uint32_t pair = ((index * tokens.table_steps.head) + (half * tokens.table_gap)) * kHalf;
-    return half_at(i, half, place.row_of(positions, pair + (element % kHalf))) + (element % kHalf * size);
+    return half_at(i, half, place.row_of(positions, pair + (element % kHalf))) +
+           (element % kHalf * size);
   });
 }
 

@@ -1,6 +1,6 @@
 // Aligned tensors, digested so far that a thread needs few instructions to find its data: at a few
-// tokens a launch lasts as long as one thread does, and at many the GPU has few instructions to spare
-// for each byte. Offsets and strides have 32 bits and count chunks, or pieces.
+// tokens a launch lasts as long as one thread does, and at many the GPU has few instructions to
+// spare for each byte. Offsets and strides have 32 bits and count chunks, or pieces.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,8 @@ struct Steps {
 struct DirectTokens {
   Steps position_steps;  // in 32-bit words
   Steps slot_steps;
-  Steps table_steps;      // in halves of a chunk, or for pieces in elements; `head` leads from one item to the next
+  Steps table_steps;  // in halves of a chunk, or for pieces in elements; `head` leads from one item
+                      // to the next
   int32_t table_gap = 0;  // from an item's first half to its second
   const int32_t* positions = nullptr;
   const int32_t* slots = nullptr;
@@ -51,7 +52,8 @@ inline bool tables_match(const Rotation& rotation) {
   return rotation.cos.batch == rotation.sin.batch && rotation.cos.token == rotation.sin.token;
 }
 
-// Whether a rotation's tables can be digested, and a kernel is compiled for their dtype: T or float32.
+// Whether a rotation's tables can be digested, and a kernel is compiled for their dtype: T or
+// float32.
 bool has_direct_tables(const Pass& pass);
 
 // Digests the parts of one plan, and notices offsets that 32 bits cannot hold.

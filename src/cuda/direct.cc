@@ -17,7 +17,9 @@ bool reorders(const Pass& pass) {
   });
 }
 
-bool needs_extra(const Pass& pass) { return pass.positions.axes > 1 || pass.rotation.scale != 1 || reorders(pass); }
+bool needs_extra(const Pass& pass) {
+  return pass.positions.axes > 1 || pass.rotation.scale != 1 || reorders(pass);
+}
 
 bool suits(const Plan& plan) {
   const Pass& pass = plan.pass;
@@ -26,23 +28,28 @@ bool suits(const Plan& plan) {
     // In place, channels may move only between the lanes of one warp.
     const bool in_step = kWarp % layout.items.value == 0 || stream.in.data != stream.out.data;
     return (!regroups(pass, stream) || (in_step && norm.stage != NormStage::kAfterRotation)) &&
-           (norm.weight.batch | norm.weight.token) == 0 && (stream.out.dtype == pass.dtype() || stream.to_cache);
+           (norm.weight.batch | norm.weight.token) == 0 &&
+           (stream.out.dtype == pass.dtype() || stream.to_cache);
   };
   for (int i = 0; i < pass.stream_count; ++i) {
     if (!suits_stream(pass.streams[i], plan.layouts[i])) return false;
   }
-  return has_direct_tables(pass) && !pass.extras.residual && !pass.extras.inverse_rms && !(needs_full_width(pass) && needs_extra(pass));
+  return has_direct_tables(pass) && !pass.extras.residual && !pass.extras.inverse_rms &&
+         !(needs_full_width(pass) && needs_extra(pass));
 }
 
-// The kernel is compiled for weights of T, and in its plain mode of float32, if they agree among streams.
+// The kernel is compiled for weights of T, and in its plain mode of float32, if they agree among
+// streams.
 bool choose_weights(const Pass& pass, Variant& variant) {
   bool norms = false;
   for (const Stream& stream : streams_of(pass)) {
     const View& weight = stream.norm.weight;
     norms = norms || stream.norm;
     if (!stream.norm || !weight) continue;
-    const bool compiled = weight.dtype == pass.dtype() || (weight.dtype == DType::kFloat32 && variant.mode == Mode::kPlain);
-    if (!compiled || !is_aligned(weight, chunk_size(pass)) || (variant.weight != DType::kOther && variant.weight != weight.dtype)) {
+    const bool compiled = weight.dtype == pass.dtype() ||
+                          (weight.dtype == DType::kFloat32 && variant.mode == Mode::kPlain);
+    if (!compiled || !is_aligned(weight, chunk_size(pass)) ||
+        (variant.weight != DType::kOther && variant.weight != weight.dtype)) {
       return false;
     }
     variant.weight = weight.dtype;
@@ -52,7 +59,9 @@ bool choose_weights(const Pass& pass, Variant& variant) {
 }
 
 bool has_unusual_options(const Plan& plan) {
-  return std::ranges::any_of(plan.layouts, [](const Layout& layout) { return (layout.settings.options & kNotForOneHead) != 0; });
+  return std::ranges::any_of(plan.layouts, [](const Layout& layout) {
+    return (layout.settings.options & kNotForOneHead) != 0;
+  });
 }
 
 bool takes_two(const Plan& plan, bool norms, int device) {
@@ -90,7 +99,9 @@ Mode choose_mode(const Plan& plan, int device) {
     return stream.norm.across_heads && (!weight || weight.dtype == plan.pass.dtype());
   };
   const bool across = std::ranges::any_of(streams, spans_heads) &&
-                      std::ranges::all_of(streams, [&](const Stream& stream) { return !stream.norm || spans_heads(stream); });
+                      std::ranges::all_of(streams, [&](const Stream& stream) {
+                        return !stream.norm || spans_heads(stream);
+                      });
   return across && is_busy(plan, true, device) ? Mode::kAcross : Mode::kPlain;
 }
 
@@ -99,7 +110,10 @@ Mode choose_mode(const Plan& plan, int device) {
 bool try_direct(Plan& plan, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   if (!suits(plan)) return false;
-  Variant variant = {.kernel = Kernel::kDirect, .table = pass.rotation.cos.dtype, .mode = choose_mode(plan, device), .piece = chunk_size(pass)};
+  Variant variant = {.kernel = Kernel::kDirect,
+                     .table = pass.rotation.cos.dtype,
+                     .mode = choose_mode(plan, device),
+                     .piece = chunk_size(pass)};
   if (!choose_weights(pass, variant)) return false;
   const bool norms = variant.weight != DType::kOther;
   variant.staged = norms && (!folds_directly(pass) || pass.extras.widened);
@@ -107,11 +121,15 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
   const int widest = only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads;
   if (variant.staged && (reorders(pass) || widest_row(plan) > widest)) return false;
   choose_run(plan, variant, device);
-  const Geometry geometry = variant.mode == Mode::kAcross ? deal_heads(plan, 2, 1, true) : deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
+  Geometry geometry = variant.mode == Mode::kAcross
+                          ? deal_heads(plan, 2, 1, true)
+                          : deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
+  if (!variant.staged) spread_evenly(geometry, device);
   return launch_direct(plan, variant, geometry, device, context);
 }
 
-bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geometry, int device, const rk_context& context) {
+bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geometry, int device,
+                   const rk_context& context) {
   const Pass& pass = plan.pass;
   DirectPlan direct = {.second_block = plan.layouts[1].first_block,
                        .third_block = plan.layouts[2].first_block,

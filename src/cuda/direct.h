@@ -42,6 +42,7 @@ struct DirectPlan {
 bool try_direct(Plan& plan, int device, const rk_context& context);
 
 // Digests a plan that has been dealt, and launches the kernel unless its offsets need more bits.
-bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geometry, int device, const rk_context& context);
+bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geometry, int device,
+                   const rk_context& context);
 
 }  // namespace rk::cuda

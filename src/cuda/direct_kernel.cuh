@@ -24,7 +24,7 @@ class DirectThread {
                          int head, int index, bool active)
       : plan_(plan),
         stream_(stream),
-        settings_(known<kRun == 1 && !kStaged && !kExtra, kStaged>(pinned(stream.settings))),
+        settings_(known < kRun == 1 && !kStaged && !kExtra, kStaged > (pinned(stream.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),
@@ -33,22 +33,24 @@ class DirectThread {
         leads_(active && (index | head) == 0),
         rotated_(index < stream.rotated_items),
         index_(index),
- chunks_(direct_chunks(stream, index)),
- out_chunks_(direct_chunks(stream, index, only(Option::kWriteInterleaved, Option::kReadInterleaved))),
+        chunks_(direct_chunks(stream, index)),
+        out_chunks_(direct_chunks(stream, index,
+                                  only(Option::kWriteInterleaved, Option::kReadInterleaved))),
         gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
         token_read_(token_read_at<kExtra>(plan.direct_tokens, plan.lookup, b(), s())),
-        in_(pinned(stepped(stream.in,
-                           step_to(stream.in_steps, b(), s(), head) + chunks_[0],
+        in_(pinned(stepped(stream.in, step_to(stream.in_steps, b(), s(), head) + chunks_[0],
                            kChunkBytes))),
         in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
         weight_(
             pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
         table_(pinned(step_to(plan.direct_tokens.table_steps, b(), 0, index))),
         out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token), 0},
-        out_(pinned(stepped(stream.out, (head * stream.out_steps.head) + out_chunks_[0],
-                            out_bytes()))) {}
+        out_(pinned(
+            stepped(stream.out, (head * stream.out_steps.head) + out_chunks_[0], out_bytes()))) {}
 
-  RK_DEVICE Spans spans(int first_column) const { return moved(spans_of<T>(chunks_), first_column, 0); }
+  RK_DEVICE Spans spans(int first_column) const {
+    return moved(spans_of<T>(chunks_), first_column, 0);
+  }
 
   // Two heads with a norm are for large passes, where registers count for more than latency.
   RK_DEVICE void wait() const {
@@ -75,8 +77,10 @@ class DirectThread {
 #pragma unroll
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
       if (!rotated_ || place.action != Action::kRotate) break;
-      const int32_t shift = side > 0 && plan_.pass.rotation.full_width ? 2 * stream_.rotated_items : 0;
-      angles[side] = read_angles<T, Table, kExtra>(tokens(), plan_.pass.positions, table_ + shift, index_, place);
+      const int32_t shift =
+          side > 0 && plan_.pass.rotation.full_width ? 2 * stream_.rotated_items : 0;
+      angles[side] = read_angles<T, Table, kExtra>(tokens(), plan_.pass.positions, table_ + shift,
+                                                   index_, place);
     }
     const bool cached = settings_.has(Option::kToCache);
     out_ = stepped(out_, step_to(out_steps_, cached ? place.block : b(), cached ? place.slot : s()),
@@ -112,12 +116,15 @@ class DirectThread {
       // The item's pairs are two runs of half a chunk, as they are in the table.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        store_nth<kBytes / 2>(words[i / 2], i % 2, at + (((i * stream_.rotated_items) - index_) * (kBytes / 2)));
+        store_nth<kBytes / 2>(words[i / 2], i % 2,
+                              at + (((i * stream_.rotated_items) - index_) * (kBytes / 2)));
       }
       return;
     }
     store_nth<kBytes>(words[0], 0, at);
-    store_nth<kBytes>(words[1], 0, at + (kExtra ? (out_chunks_[1] - out_chunks_[0]) * kBytes : gap_ / (kChunkBytes / kBytes)));
+    store_nth<kBytes>(
+        words[1], 0,
+        at + (kExtra ? (out_chunks_[1] - out_chunks_[0]) * kBytes : gap_ / (kChunkBytes / kBytes)));
   }
 
   RK_DEVICE bool only(Option interleaved, Option other_side) const {
@@ -147,9 +154,11 @@ class DirectThread {
 #pragma unroll
     for (int i = 0; i < (kAcross ? 2 * kRun : 2); ++i) {
       Factors<kChunk<T>>& factors = weights[i / 2][i % 2];
-      const int32_t steps = (i / 2 * further_heads() * stream_.weight_step) + (i % 2 * (gap_ / kChunkBytes));
+      const int32_t steps =
+          (i / 2 * further_heads() * stream_.weight_step) + (i % 2 * (gap_ / kChunkBytes));
       factors.template set_ones<Weight>();
-      if (settings_.has(Option::kWeighted)) factors.read_chunk(stepped(weight_, steps, kWeightBytes), kDType<Weight>);
+      if (settings_.has(Option::kWeighted))
+        factors.read_chunk(stepped(weight_, steps, kWeightBytes), kDType<Weight>);
     }
     return weights;
   }
@@ -186,8 +195,8 @@ class DirectThread {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (!kStaged) put(i);
-      const Two<Values<T>> y =
-          normalised<T>(settings_, unpack_both<T>(x[i]), x[i], {rms_of(sums.total(kAcross ? 0 : i), settings_)});
+      const Two<Values<T>> y = normalised<T>(settings_, unpack_both<T>(x[i]), x[i],
+                                             {rms_of(sums.total(kAcross ? 0 : i), settings_)});
       const Two<Factors<kChunk<T>>>& own = weights[kAcross ? i : 0];
       const Two<Values<T>> w = {own[0].values(kDType<Weight>), own[1].values(kDType<Weight>)};
       x[i] = pack_both<T>(y * with_offset(settings_, w));
@@ -245,7 +254,8 @@ constexpr int direct_bound() {
   return lean ? 768 : 640;
 }
 
-template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode = Mode::kPlain>
+template <typename T, typename Table, typename Weight, int kRun, bool kStaged,
+          Mode kMode = Mode::kPlain>
 __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged, kMode>())
     direct_kernel(const __grid_constant__ DirectPlan plan) {
   using Thread = DirectThread<T, Table, Weight, kRun, kStaged, kMode>;
@@ -259,7 +269,8 @@ __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged, kMo
     // Across heads, a head's columns follow those of the heads before it.
     constexpr bool kOneRow = kRun == 1 || kMode == Mode::kAcross;
     const int heads_before = kOneRow ? stream.items.divide(in_row).quotient : 0;
-    StagedSums<kOneRow ? 1 : kRun, sizeof(T) == 2 && kMode != Mode::kAcross> sums(staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
+    StagedSums<kOneRow ? 1 : kRun, sizeof(T) == 2 && kMode != Mode::kAcross> sums(
+        staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
     thread.wait();
     thread.run(sums);
   } else {

@@ -18,7 +18,8 @@ struct DirectSeat {
   RK_DEVICE DirectSeat(const DirectPlan& plan, bool spare)
       : stream(int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block}) {
     const DirectStream& own = plan.streams[stream];
-    const auto [task, item] = own.items.divide(((blockIdx.x - own.first_block) * own.threads) + threadIdx.x);
+    const auto [task, item] =
+        own.items.divide(((blockIdx.x - own.first_block) * own.threads) + threadIdx.x);
     const auto [step, in_token] = own.groups.divide(task);
     index = item;
     group = in_token;
@@ -43,7 +44,8 @@ RK_DEVICE Settings known(Settings settings) {
 template <bool kAxes>
 RK_DEVICE void prefetch_ids(const TokenRead<kAxes>& token_read, const DirectPlan& plan) {
   const DirectTokens& tokens = plan.direct_tokens;
-  token_read.prefetch(plan.lookup, step_to(tokens.position_steps, 0, plan.ahead), step_to(tokens.slot_steps, 0, plan.ahead));
+  token_read.prefetch(plan.lookup, step_to(tokens.position_steps, 0, plan.ahead),
+                      step_to(tokens.slot_steps, 0, plan.ahead));
 }
 
 }  // namespace rk::cuda

@@ -80,13 +80,15 @@ class Factors {
   Words<N> words_ = {};
 };
 
-// Reads two sets at once, in kCount pieces of kLength. Piece p of set i is at address_of(i, p, bytes of an element).
+// Reads two sets at once, in kCount pieces of kLength. Piece p of set i is at address_of(i, p,
+// bytes of an element).
 template <typename T, int kCount, int kLength = kChunk<T> / kCount, typename AddressOf>
 RK_DEVICE Two<Factors<kChunk<T>>> read_both(DType dtype, const AddressOf& address_of) {
   Two<Factors<kChunk<T>>> both;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    both[i].template read<kCount, kLength>(dtype, [&](int p, int size) { return address_of(i, p, size); });
+    both[i].template read<kCount, kLength>(dtype,
+                                           [&](int p, int size) { return address_of(i, p, size); });
   }
   return both;
 }

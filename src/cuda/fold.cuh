@@ -10,7 +10,8 @@ using Partials = Floats<kPartials / kSumLanes>;
 
 RK_DEVICE float from_lane(float value, int lanes) { return __shfl_xor_sync(~0U, value, lanes); }
 
-// Of two lanes `lanes` apart, the lower gets the sum of their `low`s and the upper of their `high`s.
+// Of two lanes `lanes` apart, the lower gets the sum of their `low`s and the upper of their
+// `high`s.
 RK_DEVICE float trade(float low, float high, int lanes) {
   const bool upper = (threadIdx.x & lanes) != 0;
   return (upper ? high : low) + from_lane(upper ? low : high, lanes);

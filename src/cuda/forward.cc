@@ -20,8 +20,9 @@ constexpr int kMaxSlabs = 65535;
 bool all_aligned(const Pass& pass) {
   const Extras& extras = pass.extras;
   const int chunk = chunk_size(pass);
-  return std::ranges::all_of(streams_of(pass),
-                             [&](const Stream& stream) { return is_aligned(pass, stream, chunk); }) &&
+  return std::ranges::all_of(
+             streams_of(pass),
+             [&](const Stream& stream) { return is_aligned(pass, stream, chunk); }) &&
          is_aligned(extras.residual, chunk) && is_aligned(extras.bias, chunk) &&
          is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
 }
@@ -77,7 +78,8 @@ void deal_long_rows(Plan& plan, Geometry& geometry) {
 }  // namespace
 
 void run(const Pass& pass, int device, const rk_context& context) {
-  if (needs_full_width(pass) && (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32)) {
+  if (needs_full_width(pass) &&
+      (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32)) {
     fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
   }
   Plan plan = {.faults = open_sink(context, device), .pass = pass};

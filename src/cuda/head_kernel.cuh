@@ -9,7 +9,8 @@
 
 namespace rk::cuda {
 
-// In a large pass an earlier task prefetches this many heads of a run, and the run the rest as it goes.
+// In a large pass an earlier task prefetches this many heads of a run, and the run the rest as it
+// goes.
 inline constexpr int kPrefetchedHeads = 4;
 
 // What a thread is to do.
@@ -28,8 +29,7 @@ struct HeadSeat {
         settings(pinned(layout.settings)),
         number(layout.items.divide(((blockIdx.x - layout.first_block) * layout.threads) +
                                    threadIdx.x)),
-        task(plan, layout, blockIdx.y * plan.slab, number.quotient,
-             threadIdx.x < layout.threads),
+        task(plan, layout, blockIdx.y * plan.slab, number.quotient, threadIdx.x < layout.threads),
         item(item_at<T, kAligned>(plan.pass.rotation, stream, layout, number.remainder)) {}
 
   // Holds for one thread of each token.
@@ -56,7 +56,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   const bool norm_last = has_norm && settings.has(Option::kNormLast);
   const Spans normed = norm_last ? item.out : item.in;
 
-  StagedSums<1, kAligned && sizeof(T) == 2> sums(layout, layout.row_threads.divide(threadIdx.x).quotient, moved(normed, norm.across_heads ? task.head * stream.width : 0, 0));
+  StagedSums<1, kAligned && sizeof(T) == 2> sums(
+      layout, layout.row_threads.divide(threadIdx.x).quotient,
+      moved(normed, norm.across_heads ? task.head * stream.width : 0, 0));
   sums.keep();
   TokenRead<> token_read(plan, task);
   Cursor<T, kAligned> in(stream.in, task.offset(stream.in), item.in);
@@ -97,9 +99,11 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
       sums.template put<kAligned>(0, values * values, live);
       sums.finish();
       if (!live) continue;
-      x = pack_both<T>(normalised<T>(settings, values, x, {rms_of(sums.total(0), settings)}) * weights);
+      x = pack_both<T>(normalised<T>(settings, values, x, {rms_of(sums.total(0), settings)}) *
+                       weights);
       if (settings.has(Option::kWidened) && output.wanted()) {
-        store_as<float, T, kAligned>(widened, task.offset(widened, i * head_step), normed, unpack_both<T>(x));
+        store_as<float, T, kAligned>(widened, task.offset(widened, i * head_step), normed,
+                                     unpack_both<T>(x));
       }
     } else if (settings.has(Option::kReadInterleaved) != settings.has(Option::kWriteInterleaved)) {
       __syncthreads();  // in place, this item's result lands on what other threads read

@@ -89,7 +89,8 @@ struct Task {
   bool live;
 
   Task() = default;
-  RK_DEVICE Task(const Plan& plan, const Layout& layout, uint32_t first_token, uint32_t index, bool active) {
+  RK_DEVICE Task(const Plan& plan, const Layout& layout, uint32_t first_token, uint32_t index,
+                 bool active) {
     const auto [step, group] = layout.groups.divide(index);
     live = active && step < plan.slab && first_token + step < plan.total;
     token = live ? first_token + step : 0;

@@ -21,21 +21,26 @@ template <typename T, typename Table, typename Weight, Mode kMode>
 const void* direct_kernel_in(Variant variant) {
   constexpr bool kNorms = !std::is_void_v<Weight>;
   if (variant.run == 1) {
-    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms, kMode>) : erased(direct_kernel<T, Table, Weight, 1, false, kMode>);
+    return variant.staged ? erased(direct_kernel<T, Table, Weight, 1, kNorms, kMode>)
+                          : erased(direct_kernel<T, Table, Weight, 1, false, kMode>);
   }
-  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms, kMode>) : erased(direct_kernel<T, Table, Weight, 2, false, kMode>);
+  return variant.staged ? erased(direct_kernel<T, Table, Weight, 2, kNorms, kMode>)
+                        : erased(direct_kernel<T, Table, Weight, 2, false, kMode>);
 }
 
 template <typename T, typename Table, typename Weight>
 const void* direct_kernel_of(Variant variant) {
   if constexpr (std::is_void_v<Weight> || std::is_same_v<Weight, T>) {
-    if (variant.mode == Mode::kExtra) return direct_kernel_in<T, Table, Weight, Mode::kExtra>(variant);
+    if (variant.mode == Mode::kExtra)
+      return direct_kernel_in<T, Table, Weight, Mode::kExtra>(variant);
   }
   if constexpr (std::is_void_v<Weight> && sizeof(T) == 2) {
-    if (variant.mode == Mode::kFullWidth) return erased(direct_kernel<T, Table, Weight, 2, false, Mode::kFullWidth>);
+    if (variant.mode == Mode::kFullWidth)
+      return erased(direct_kernel<T, Table, Weight, 2, false, Mode::kFullWidth>);
   }
   if constexpr (std::is_same_v<Weight, T>) {
-    if (variant.mode == Mode::kAcross) return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kAcross>);
+    if (variant.mode == Mode::kAcross)
+      return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kAcross>);
   }
   return direct_kernel_in<T, Table, Weight, Mode::kPlain>(variant);
 }
@@ -58,7 +63,8 @@ const void* piece_kernel_of(Variant variant) {
 
 template <typename T, typename Rows>
 const void* narrow_backward_of(Variant variant) {
-  return variant.staged ? erased(backward_kernel<T, Rows, StagedSums<2, sizeof(T) == 2>>) : erased(backward_kernel<T, Rows, DirectSums<2>>);
+  return variant.staged ? erased(backward_kernel<T, Rows, StagedSums<2, sizeof(T) == 2>>)
+                        : erased(backward_kernel<T, Rows, DirectSums<2>>);
 }
 
 template <typename T, bool kAligned>
@@ -68,7 +74,8 @@ const void* kernel_of(Variant variant) {
       return variant.table == DType::kFloat32 ? direct_kernel_of<T, float>(variant)
                                               : direct_kernel_of<T, T>(variant);
     case Kernel::kPieces:
-      return variant.staged ? piece_kernel_of<T, true>(variant) : piece_kernel_of<T, false>(variant);
+      return variant.staged ? piece_kernel_of<T, true>(variant)
+                            : piece_kernel_of<T, false>(variant);
     case Kernel::kHeads:
       return erased(head_kernel<T, kAligned, Tables::kAny>);
     case Kernel::kFullWidthHeads:
@@ -89,15 +96,18 @@ const void* kernel_of(Variant variant) {
       return erased(long_row_kernel<T>);
     case Kernel::kHeadsBackward:
       if (!kAligned) return erased(backward_kernel<T, AnyRows<T, true, false>, StagedSums<2>>);
-      if (variant.mode == Mode::kExtra) return narrow_backward_of<T, DirectRows<T, T, false, true>>(variant);
-      return variant.table == DType::kFloat32 ? narrow_backward_of<T, DirectRows<T, float>>(variant) : narrow_backward_of<T, DirectRows<T, T>>(variant);
+      if (variant.mode == Mode::kExtra)
+        return narrow_backward_of<T, DirectRows<T, T, false, true>>(variant);
+      return variant.table == DType::kFloat32 ? narrow_backward_of<T, DirectRows<T, float>>(variant)
+                                              : narrow_backward_of<T, DirectRows<T, T>>(variant);
     case Kernel::kNarrowNormBackward:
       if (!kAligned) return erased(backward_kernel<T, AnyRows<T, false, false>, StagedSums<2>>);
       return narrow_backward_of<T, DirectRows<T, void>>(variant);
     case Kernel::kWideNormBackward: {
       using Rows = std::conditional_t<kAligned, DirectRows<T, void, true>, AnyRows<T, false, true>>;
       constexpr int kMost = kWidestHeldRow / kMaxRowThreads / (2 * kChunk<T>);
-      return variant.run == 1 ? erased(backward_kernel<T, Rows, SegmentSums<2>>) : erased(backward_kernel<T, Rows, SegmentSums<2>, kMost>);
+      return variant.run == 1 ? erased(backward_kernel<T, Rows, SegmentSums<2>>)
+                              : erased(backward_kernel<T, Rows, SegmentSums<2>, kMost>);
     }
     case Kernel::kLongNormBackward:
       return erased(long_backward_kernel<T, kAligned>);

@@ -40,9 +40,10 @@ inline constexpr int kWidestHeldRow = 16384;
 // Options that the direct kernels are compiled for apart, since they cost registers.
 enum class Mode : uint8_t {
   kPlain,
-  kExtra,  // several axes; forward, also a scaled table, pairings that move channels, a norm after the rotation
+  kExtra,  // several axes; forward, also a scaled table, pairings that move channels, a norm after
+           // the rotation
   kFullWidth,  // full-width tables and ties away from zero; no norm
-  kAcross,  // every norm spans heads
+  kAcross,     // every norm spans heads
 };
 
 struct Variant {

@@ -35,7 +35,11 @@ RK_DEVICE float* shared_floats() {
   return reinterpret_cast<float*>(shared_memory);
 }
 
-RK_DEVICE uint32_t shared_offset(const float* address) { return static_cast<uint32_t>(__cvta_generic_to_shared(address)); }
-RK_DEVICE float* shared_at(uint32_t offset) { return static_cast<float*>(__cvta_shared_to_generic(offset)); }
+RK_DEVICE uint32_t shared_offset(const float* address) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(address));
+}
+RK_DEVICE float* shared_at(uint32_t offset) {
+  return static_cast<float*>(__cvta_shared_to_generic(offset));
+}
 
 }  // namespace rk::cuda

@@ -52,7 +52,8 @@ void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
   layout.settings.set(Option::kExactMean, exact);
   layout.settings.mean_factor = exact ? 1 / count : count;
   if (layout.count > kNarrowWidth) layout.segments = Divisor::of(ceil_div(layout.count, kSegment));
-  layout.folds_heads = layout.count > kNarrowWidth && is_one_segment(pass, stream) && !regroups(pass, stream);
+  layout.folds_heads =
+      layout.count > kNarrowWidth && is_one_segment(pass, stream) && !regroups(pass, stream);
   layout.width = Divisor::of(stream.width);
   layout.vector_weight = !stream.norm.weight || (is_cut_at(pass, stream, chunk / 2) &&
                                                  is_aligned(stream.norm.weight, chunk / 2));
@@ -104,7 +105,8 @@ bool is_aligned(const View& view, int elements) {
 }
 
 bool is_aligned(const Pass& pass, const Stream& stream, int elements) {
-  return is_cut_at(pass, stream, elements) && is_aligned(stream.in, elements) && is_aligned(stream.out, elements);
+  return is_cut_at(pass, stream, elements) && is_aligned(stream.in, elements) &&
+         is_aligned(stream.out, elements);
 }
 
 void merge_heads(Stream& stream, std::initializer_list<View*> others) {

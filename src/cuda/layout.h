@@ -28,7 +28,8 @@ bool is_cut_at(const Pass& pass, const Stream& stream, int elements);
 // Whether any `elements` channels from a multiple of that many are one aligned piece.
 bool is_aligned(const View& view, int elements);
 
-// Whether every piece of `elements` channels is whole, and aligned in the stream's input and output.
+// Whether every piece of `elements` channels is whole, and aligned in the stream's input and
+// output.
 bool is_aligned(const Pass& pass, const Stream& stream, int elements);
 
 // Makes one head of a token's heads, if a norm spans them and they lie end to end in the stream's

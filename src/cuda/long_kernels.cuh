@@ -88,8 +88,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const Layout& layout = plan.layouts[which];
   const Settings& settings = layout.settings;
   const Norm& norm = stream.norm;
-  const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block,
-                  true);
+  const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block, true);
   const bool norm_last = stream.rotate && norm.stage == NormStage::kAfterRotation;
   TokenRead<> token_read(plan, task);
 
@@ -102,7 +101,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
         unpack<T>(load_rotated<T>(plan, stream, settings, task, place, head, span, norm_last));
     return Array<Values<T>, 1>{x * x};
   };
-  const Rms rms = rms_of(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, settings);
+  const Rms rms =
+      rms_of(norm ? row_sums<T, 1, false>(layout, shared_floats(), terms)[0] : 0, settings);
 
   // A thread keeps to one item of every `rows`-th head. Only a head that is wider than the block
   // takes the outer loop twice, and such a head never moves channels.

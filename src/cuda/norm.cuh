@@ -84,7 +84,8 @@ RK_DEVICE bool is_safe_divisor(float divisor) {
   return divisor >= kSmallestDivisor && divisor <= kLargestDivisor;
 }
 
-// Whether divide_short() can take all of an item's values. None exceeds 2^15 times the rms, and no fp16 is too small. Zeros are safe too, but rare enough to be told apart in a second look.
+// Whether divide_short() can take all of an item's values. None exceeds 2^15 times the rms, and no
+// fp16 is too small. Zeros are safe too, but rare enough to be told apart in a second look.
 template <typename T>
 RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
   if constexpr (std::is_same_v<T, BFloat>) {
@@ -98,7 +99,8 @@ RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
     const uint32_t least = bits_as<uint32_t>(float{kSmallestDividend}) >> 16;
     bool safe = true;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) safe &= ((bits[i / 8][i / 2 % 4] >> (i % 2 * 16)) & 0x7FFF) - 1 >= least - 1;
+    for (int i = 0; i < 16; ++i)
+      safe &= ((bits[i / 8][i / 2 % 4] >> (i % 2 * 16)) & 0x7FFF) - 1 >= least - 1;
     return safe;
   }
   return sizeof(T) == 2;
@@ -106,9 +108,11 @@ RK_DEVICE bool are_safe_dividends(const Two<Chunk>& bits) {
 
 // Applies function(value, rms), where each chunk has a piece of each of kRows rows.
 template <int N, int kRows, typename Function>
-RK_DEVICE Two<Floats<N>> by_rows(Two<Floats<N>> x, const Array<Rms, kRows>& rms, const Function& function) {
+RK_DEVICE Two<Floats<N>> by_rows(Two<Floats<N>> x, const Array<Rms, kRows>& rms,
+                                 const Function& function) {
 #pragma unroll
-  for (int i = 0; i < 2 * N; ++i) x[i / N][i % N] = function(x[i / N][i % N], rms[i % N * kRows / N]);
+  for (int i = 0; i < 2 * N; ++i)
+    x[i / N][i % N] = function(x[i / N][i % N], rms[i % N * kRows / N]);
   return x;
 }
 
@@ -119,7 +123,8 @@ RK_DEVICE Two<Values<T>> divided(const Settings& settings, const Two<Values<T>>&
 #pragma unroll
   for (int i = 0; i < kRows; ++i) safe = safe && is_safe_divisor(rms[i].value);
   if (safe) {
-    return by_rows(x, rms, [](float value, Rms by) { return divide_short(value, by.value, by.inverse); });
+    return by_rows(x, rms,
+                   [](float value, Rms by) { return divide_short(value, by.value, by.inverse); });
   }
   return by_rows(x, rms, [](float value, Rms by) {
     return sizeof(T) == 4 ? value / by.value : divide_slowly(value, by.value);

@@ -9,7 +9,9 @@
 
 namespace rk::cuda {
 
-// One item, of kPiece channels twice, of as many heads as fill kRun pairs of chunks. Weights and table entries are the same for all of them, and may have any dtype. Only a kernel without norms takes several axes.
+// One item, of kPiece channels twice, of as many heads as fill kRun pairs of chunks. Weights and
+// table entries are the same for all of them, and may have any dtype. Only a kernel without norms
+// takes several axes.
 template <typename T, int kPiece, int kRun, bool kNorms>
 class PieceThread {
  public:
@@ -27,7 +29,8 @@ class PieceThread {
         pieces_(direct_chunks(stream_, seat.index, kPiece == 1 && interleaved())),
         gap_((pieces_[1] - pieces_[0]) * kBytes),
         token_read_(token_read_at<!kNorms>(tokens(), plan.lookup, b(), s())),
-        in_(pinned(stepped(stream_.in, step_to(stream_.in_steps, b(), s(), head_) + pieces_[0], kBytes))) {}
+        in_(pinned(stepped(stream_.in, step_to(stream_.in_steps, b(), s(), head_) + pieces_[0],
+                           kBytes))) {}
 
   RK_DEVICE void wait() const { wait_with(settings_, token_read_.digest(plan_.lookup), in_, gap_); }
 
@@ -44,13 +47,15 @@ class PieceThread {
     Two<Entries> angles;
     if (rotated && place.action == Action::kRotate) angles = read_angles(place);
     const bool cached = settings_.has(Option::kToCache);
-    const int32_t out = pinned(step_to(stream_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_));
+    const int32_t out = pinned(
+        step_to(stream_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_));
 
     if (has_norm) normalise(weights);
     if (!seat_.active || !place.writes(settings_)) return;
     if (rotated) {
       const DType dtype = plan_.pass.rotation.cos.dtype;
-      const Rotor<T, Tables::kAny, kPieces> rotor(settings_, place.action, {repeated(angles[0], dtype)}, {repeated(angles[1], dtype)});
+      const Rotor<T, Tables::kAny, kPieces> rotor(
+          settings_, place.action, {repeated(angles[0], dtype)}, {repeated(angles[1], dtype)});
 #pragma unroll
       for (int c = 0; c < kRun; ++c) x_[c] = rotor(settings_, x_[c]);
     }
@@ -82,7 +87,8 @@ class PieceThread {
       // A head past the last is the last again.
       const int32_t steps = min(h, heads_ - 1) * stream_.in_steps.head;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) load_nth<kBytes>(x_[h / kPieces][i], h % kPieces, stepped(first[i], steps, kBytes));
+      for (int i = 0; i < 2; ++i)
+        load_nth<kBytes>(x_[h / kPieces][i], h % kPieces, stepped(first[i], steps, kBytes));
     }
   }
 
@@ -98,7 +104,9 @@ class PieceThread {
   }
 
   RK_DEVICE Two<Entries> read_weights() const {
-    return read_both<T, 1, kPiece>(weight_dtype(), [&](int i, int, int size) { return stepped(stream_.weight, pieces_[i], kPiece * size); });
+    return read_both<T, 1, kPiece>(weight_dtype(), [&](int i, int, int size) {
+      return stepped(stream_.weight, pieces_[i], kPiece * size);
+    });
   }
 
   RK_DEVICE Two<Entries> read_angles(const Place& place) const {
@@ -106,19 +114,26 @@ class PieceThread {
     const Positions& positions = plan_.pass.positions;
     const DType dtype = plan_.pass.rotation.cos.dtype;
     const auto entry = [&](int i, uint32_t row, int pair, int size) {
-      return stepped(i == 0 ? tokens().cos : tokens().sin, step_to(tokens().table_steps, b(), row) + pair, size);
+      return stepped(i == 0 ? tokens().cos : tokens().sin,
+                     step_to(tokens().table_steps, b(), row) + pair, size);
     };
     const bool apart = kPiece > 1 && interleaved();
     if (!apart && (kNorms || positions.axes == 1)) {
-      return read_both<T, 1, kPiece>(dtype, [&](int i, int, int size) { return entry(i, place.rows[0], seat_.index * kPiece, size); });
+      return read_both<T, 1, kPiece>(dtype, [&](int i, int, int size) {
+        return entry(i, place.rows[0], seat_.index * kPiece, size);
+      });
     }
     return read_both<T, kPiece, 1>(dtype, [&](int i, int k, int size) {
-      const int pair = apart ? ((seat_.index + (k / kHalf * stream_.rotated_items)) * kHalf) + (k % kHalf) : (seat_.index * kPiece) + k;
+      const int pair =
+          apart ? ((seat_.index + (k / kHalf * stream_.rotated_items)) * kHalf) + (k % kHalf)
+                : (seat_.index * kPiece) + k;
       return entry(i, kNorms ? place.rows[0] : place.row_of(positions, pair), pair, size);
     });
   }
 
-  RK_DEVICE DType weight_dtype() const { return plan_.pass.streams[seat_.stream].norm.weight.dtype; }
+  RK_DEVICE DType weight_dtype() const {
+    return plan_.pass.streams[seat_.stream].norm.weight.dtype;
+  }
 
   RK_DEVICE const Stage& stage() const { return plan_.stagings[seat_.stream].stage; }
   RK_DEVICE int first_row() const { return stream_.items.divide(threadIdx.x).quotient * kHeads; }
@@ -126,7 +141,8 @@ class PieceThread {
   RK_DEVICE void put_squares() const {
     const int pitch = stage().terms.pitch;
     float* first = shared_floats() + (first_row() * pitch);
-    const Two<float*> columns = {pinned_shared(first + (pieces_[0] * kPiece)), pinned_shared(first + (pieces_[1] * kPiece))};
+    const Two<float*> columns = {pinned_shared(first + (pieces_[0] * kPiece)),
+                                 pinned_shared(first + (pieces_[1] * kPiece))};
 #pragma unroll
     for (int h = 0; h < 2 * kHeads; ++h) {
       const Values<T> x = unpack<T>(x_[h / 2 / kPieces][h % 2]);
@@ -145,7 +161,9 @@ class PieceThread {
     if (!seat_.active) return;
 
     Two<Values<T>> w = {filled<kChunk<T>>(1), filled<kChunk<T>>(1)};
-    if (settings_.has(Option::kWeighted)) w = with_offset(settings_, Two<Values<T>>{repeated(weights[0], weight_dtype()), repeated(weights[1], weight_dtype())});
+    if (settings_.has(Option::kWeighted))
+      w = with_offset(settings_, Two<Values<T>>{repeated(weights[0], weight_dtype()),
+                                                repeated(weights[1], weight_dtype())});
 #pragma unroll
     for (int c = 0; c < kRun; ++c) {
       Array<Rms, kPieces> rms;
@@ -158,7 +176,8 @@ class PieceThread {
   // Where the first head's pieces go, if each has kStored bytes.
   template <int kStored>
   RK_DEVICE Two<char*> outputs(int32_t steps) const {
-    return {pinned(stepped(stream_.out, steps + pieces_[0], kStored)), pinned(stepped(stream_.out, steps + pieces_[1], kStored))};
+    return {pinned(stepped(stream_.out, steps + pieces_[0], kStored)),
+            pinned(stepped(stream_.out, steps + pieces_[1], kStored))};
   }
 
   template <int kWords>
@@ -182,7 +201,8 @@ class PieceThread {
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h >= heads_) break;
-      if (h % kPieces == 0 || stream_.scale_step != 0) words = quantised<T>(x_[h / kPieces], stream_.scale[(head_ + h) * stream_.scale_step]);
+      if (h % kPieces == 0 || stream_.scale_step != 0)
+        words = quantised<T>(x_[h / kPieces], stream_.scale[(head_ + h) * stream_.scale_step]);
       store(outputs<kPiece>(steps), h, words);
     }
   }
@@ -203,7 +223,8 @@ class PieceThread {
 
 // The bound on threads is there to bound registers: to 80 or 64.
 template <typename T, int kPiece, int kRun, bool kNorms>
-__global__ void __launch_bounds__(kNorms ? 768 : 1024) piece_kernel(const __grid_constant__ DirectPlan plan) {
+__global__ void __launch_bounds__(kNorms ? 768 : 1024)
+    piece_kernel(const __grid_constant__ DirectPlan plan) {
   const DirectSeat seat(plan, true);
   PieceThread<T, kPiece, kRun, kNorms> thread(plan, seat);
   thread.wait();

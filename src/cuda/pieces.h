@@ -1,7 +1,7 @@
-// Heads that do not start on a chunk, or whose halves do not. Their items are cut from pieces: as many
-// channels as alignment allows in one access, down to one. Neighbouring threads hold neighbouring
-// pieces, so stores fill whole sectors however short the pieces are, and a thread fills its chunks with
-// the same piece of several heads of one token.
+// Heads that do not start on a chunk, or whose halves do not. Their items are cut from pieces: as
+// many channels as alignment allows in one access, down to one. Neighbouring threads hold
+// neighbouring pieces, so stores fill whole sectors however short the pieces are, and a thread
+// fills its chunks with the same piece of several heads of one token.
 #pragma once
 
 #include "cuda/plan.h"

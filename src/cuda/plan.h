@@ -88,11 +88,11 @@ struct StagedRows {
 // room for a few more, which hold garbage.
 struct Stage {
   int rows = 0;
-  int warp_rows = 0;    // rounded up to those of whole warps
-  int lane_shift = 0;   // 4 or 16 lanes take the last step for a row
-  int totals = 0;       // where two floats for each row start
+  int warp_rows = 0;   // rounded up to those of whole warps
+  int lane_shift = 0;  // 4 or 16 lanes take the last step for a row
+  int totals = 0;      // where two floats for each row start
   StagedRows terms;
-  StagedRows last;      // the terms of narrow rows, or the sums of wide rows' segments
+  StagedRows last;  // the terms of narrow rows, or the sums of wide rows' segments
   bool pads = false;
   bool folded = false;  // the terms already are the sums of segments
   Divisor segments;     // of a wide row; at most kPartials
@@ -110,7 +110,8 @@ struct Layout {
   int leading_chunks = 0;  // plain chunks before the rotated channels
   int tail = 0;            // the first channel after them
 
-  // Threads. A token has `groups` tasks of up to `run` heads. In the direct and head kernels those lie `groups` apart, so that the tasks of a token move through its memory side by side.
+  // Threads. A token has `groups` tasks of up to `run` heads. In the direct and head kernels those
+  // lie `groups` apart, so that the tasks of a token move through its memory side by side.
   uint32_t first_block = UINT32_MAX;
   int threads = 0;  // of a block that have work
   int rows = 0;     // that a block holds at once, if it holds whole ones
@@ -124,7 +125,8 @@ struct Layout {
   int pitch = 0;     // floats between SegmentSums' buffers
   Divisor segments;  // of a row; a narrow one counts as 1
   Divisor width;
-  bool folds_heads = false;  // each head is a segment of the row, and its items are as DirectSums wants
+  bool folds_heads =
+      false;  // each head is a segment of the row, and its items are as DirectSums wants
   bool vector_weight = false;  // the weight can be read half a chunk at a time
   bool whole_chunks = false;   // no chunk of a row, counted from its start, spans two parts of it
 };
@@ -139,8 +141,8 @@ RK_HOST_DEVICE Segments segments_of(const Layout& layout) {
   return {static_cast<int>(layout.segments.value), layout.pitch};
 }
 
-// A token is surely valid if its id is below `ids`, on each axis its position, id + b * batch_step + s *
-// token_step, below `rows`, and its slot below `slots`. All are below 2^31.
+// A token is surely valid if its id is below `ids`, on each axis its position, id + b * batch_step
+// + s * token_step, below `rows`, and its slot below `slots`. All are below 2^31.
 struct Lookup {
   uint32_t ids = 0;
   uint32_t rows = 0;

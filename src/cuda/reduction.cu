@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(Reduction::kThreads)
   __syncthreads();
   if (lane > 0 || column >= matrix.columns) return;
 #pragma unroll
-  for (int other = 1; other < kLanes; ++other) total += shared_floats()[(other * kColumns) + threadIdx.x];
+  for (int other = 1; other < kLanes; ++other)
+    total += shared_floats()[(other * kColumns) + threadIdx.x];
 
   if (result.dtype == DType::kFloat32) {
     static_cast<float*>(result.data)[offset] = total;
@@ -51,6 +52,9 @@ __global__ void __launch_bounds__(Reduction::kThreads)
 
 }  // namespace
 
-const void* reduction_kernel(bool wide) { return reinterpret_cast<const void*>(wide ? sum_partials<Reduction::kWideColumns> : sum_partials<Reduction::kColumns>); }
+const void* reduction_kernel(bool wide) {
+  return reinterpret_cast<const void*>(wide ? sum_partials<Reduction::kWideColumns>
+                                            : sum_partials<Reduction::kColumns>);
+}
 
 }  // namespace rk::cuda

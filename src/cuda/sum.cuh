@@ -1,5 +1,6 @@
 // Sums over rows whose items are in the registers of one block. Each class takes N sums of every
-// row: all threads of the block put() their terms, call finish(), and then ask for each total(). put()'s `further` counts the channels from the spans to the terms.
+// row: all threads of the block put() their terms, call finish(), and then ask for each total().
+// put()'s `further` counts the channels from the spans to the terms.
 #pragma once
 
 #include "cuda/fold.cuh"
@@ -18,7 +19,8 @@ class DirectSums {
   RK_DEVICE DirectSums(const Layout&, int /*row*/, const Spans&) {}
 
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/, uint32_t /*further*/ = 0) {
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool /*live*/,
+                     uint32_t /*further*/ = 0) {
     totals_[n] = fold(terms[0] + terms[1]);
   }
   RK_DEVICE void finish() {}
@@ -80,20 +82,26 @@ class SegmentSums {
 // For any layout of rows: the terms go through shared memory. Rows that are not live hold garbage,
 // and so do their totals.
 //
-// kSwaps is for aligned spans of eight terms, put with no `further`. Their two quads then change places in
-// every other row and half of the partials, which ends bank conflicts. No sum changes, since those quads' partials are added to each other.
+// kSwaps is for aligned spans of eight terms, put with no `further`. Their two quads then change
+// places in every other row and half of the partials, which ends bank conflicts. No sum changes,
+// since those quads' partials are added to each other.
 template <int N, bool kSwaps = false>
 class StagedSums {
  public:
   // The spans count from the start of the row.
-  RK_DEVICE StagedSums(const Layout& layout, int row, const Spans& spans) : StagedSums(layout.stage, row, spans) {}
+  RK_DEVICE StagedSums(const Layout& layout, int row, const Spans& spans)
+      : StagedSums(layout.stage, row, spans) {}
 
-  RK_DEVICE StagedSums(const Stage& stage, int row, const Spans& spans) : stage_(stage), summer_(stage), spans_(spans) {
+  RK_DEVICE StagedSums(const Stage& stage, int row, const Spans& spans)
+      : stage_(stage), summer_(stage), spans_(spans) {
     const int first_row = min(N * row, stage.rows - N);
     float* terms = shared_floats() + (first_row * stage.terms.pitch);
-    const auto swapped = [&](uint32_t column) { return kSwaps ? column + (4 * ((row ^ (column / 32)) & 1)) : column; };
+    const auto swapped = [&](uint32_t column) {
+      return kSwaps ? column + (4 * ((row ^ (column / 32)) & 1)) : column;
+    };
     const uint32_t first = spans[0].first;
-    at_ = {pinned_shared(terms + (stage.folded ? first / kSegment : swapped(first))), pinned_shared(terms + swapped(spans[1].first))};
+    at_ = {pinned_shared(terms + (stage.folded ? first / kSegment : swapped(first))),
+           pinned_shared(terms + swapped(spans[1].first))};
     total_ = pinned_shared(shared_floats() + stage.totals + first_row);
   }
 
@@ -105,7 +113,8 @@ class StagedSums {
   }
 
   template <bool kAligned, int kSize>
-  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live, uint32_t further = 0) const {
+  RK_DEVICE void put(int n, const Two<Floats<kSize>>& terms, bool live,
+                     uint32_t further = 0) const {
     const int row = n * stage_.terms.pitch;
     if (stage_.folded) {
       const float sum = fold(terms[0] + terms[1]);

@@ -53,7 +53,8 @@ class TokenRead {
 #pragma unroll
     for (int axis = 0; axis < kMostAxes; ++axis) {
       if (lookup.position_words == 0 || (axis > 0 && axis >= lookup.axes)) break;
-      prefetch_at(reinterpret_cast<const char*>(position_ + position_words + (axis * lookup.axis_words)));
+      prefetch_at(
+          reinterpret_cast<const char*>(position_ + position_words + (axis * lookup.axis_words)));
     }
     if (lookup.slot_words > 0) prefetch_at(reinterpret_cast<const char*>(slot_ + slot_words));
   }
@@ -81,7 +82,7 @@ class TokenRead {
     const uint32_t position = id + added_;
     const uint32_t slot = lookup.slot_words > 0 ? raw_.slot.low : position;
     bool in_range = ((raw_.position.high | raw_.slot.high) == 0) & (id < lookup.ids) &
-                          (position < lookup.rows) & (slot < lookup.slots);
+                    (position < lookup.rows) & (slot < lookup.slots);
     Words<kMaxAxes> rows = {position};
 #pragma unroll
     for (int axis = 1; axis < kMostAxes; ++axis) {
@@ -90,11 +91,7 @@ class TokenRead {
     }
     const auto [block, within] = lookup.block_size.divide(slot);
     if (__builtin_expect(in_range, 1)) {
-      return {rows,
-              lookup.dense ? b : block,
-              static_cast<uint32_t>(within),
-              Action::kRotate,
-              true};
+      return {rows, lookup.dense ? b : block, static_cast<uint32_t>(within), Action::kRotate, true};
     }
     const Token token = locate(plan.pass, b, s, raw_);
     if (reports && token.action == Action::kPoison) report(plan.faults, token.fault, index);
@@ -122,7 +119,8 @@ class TokenRead {
   RK_DEVICE static void report(FaultRecord* record, const Fault& fault, uint32_t token) {
     const uint32_t shown = token < FaultRecord::kLastToken ? token : FaultRecord::kLastToken;
     store_nth<16>(Chunk{low(fault.value), low(fault.value >> 32), low(fault.limit),
-                             shown << FaultRecord::kKindBits | static_cast<uint32_t>(fault.kind)}, 0, record);
+                        shown << FaultRecord::kKindBits | static_cast<uint32_t>(fault.kind)},
+                  0, record);
   }
 
   const int32_t* position_;

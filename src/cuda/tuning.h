@@ -10,9 +10,10 @@ inline constexpr int kHeadThreads = 128;
 inline constexpr int kNormThreads = 512;
 inline constexpr int kRotationThreads = 256;
 inline constexpr int kLongestRun = 8;
-inline constexpr int kAheadRows = 1;
-inline constexpr int kPad = 0;
-inline constexpr int kNoPdl = 0;
+
+// The blocks for each SM at which a launch is worth spreading evenly.
+inline constexpr int kFewestSpreadBlocks = 5;
+inline constexpr int kMostSpreadBlocks = 7;
 
 // Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
 inline constexpr int kSlabTokens = 128;

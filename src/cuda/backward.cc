@@ -21,6 +21,20 @@ Kernel kernel_for(const Stream& stream) {
   return stream.width > kNarrowWidth ? Kernel::kWideNormBackward : Kernel::kNarrowNormBackward;
 }
 
+bool has_weight_of_t(const Pass& pass) {
+  const View& weight = pass.streams[0].norm.weight;
+  return weight && weight.dtype == pass.dtype();
+}
+
+// A thread takes several items if a block cannot have one for each, or if a block that did would
+// leave a third of its SM idle.
+int wide_row_items(const Pass& pass, int64_t items) {
+  const bool idles =
+      2 * items > tuning::kBackwardThreads && 3 * items <= 2 * tuning::kBackwardThreads;
+  const bool several = items > kMaxRowThreads || (idles && has_weight_of_t(pass));
+  return several ? most_backward_items(chunk_size(pass)) : 1;
+}
+
 // One launch, and the sum of its partial weight gradients.
 class Part {
  public:
@@ -95,20 +109,23 @@ class Part {
   // Returns whether DirectRows can take the plan, which is aligned.
   bool digest() {
     const Pass& pass = plan_.plan.pass;
-    const bool odd_axes = pass.positions.axes > 1 && pass.rotation.cos.dtype != pass.dtype();
-    if (!has_direct_tables(pass) || odd_axes || pass.rotation.scale != 1 || needs_full_width(pass))
+    // Kernels for several axes have tables of T, and those for several items weights of T.
+    const bool compiled = (pass.positions.axes == 1 || pass.rotation.cos.dtype == pass.dtype()) &&
+                          (variant_.run == 1 || has_weight_of_t(pass));
+    if (!compiled || !has_direct_tables(pass) || pass.rotation.scale != 1 ||
+        needs_full_width(pass)) {
       return false;
+    }
     Digester digester(plan_.plan, chunk_size(pass));
     plan_.tokens = digester.tokens();
     plan_.sum_steps = digester.steps(plan_.upstream_sum, 0);
     for (int i = 0; i < pass.stream_count; ++i) {
       const Stream& stream = pass.streams[i];
       GradientLayout& gradient = plan_.gradients[i];
-      const View& weight = stream.norm.weight;
-      if (variant_.run > 1 && (!weight || weight.dtype != pass.dtype())) return false;
       if (gradient.token_slots == 0 || regroups(pass, stream) ||
-          !is_aligned(weight, chunk_size(pass)))
+          !is_aligned(stream.norm.weight, chunk_size(pass))) {
         return false;
+      }
       plan_.streams[i] = digester.stream(i);
       gradient.upstream_steps = digester.steps(gradient.upstream, i);
     }
@@ -127,8 +144,7 @@ class Part {
     int64_t widest = widest_row(plan);
     if (variant_.kernel == Kernel::kWideNormBackward) {
       widest = segment_threads(plan.pass, plan.layouts[0]);
-      if (widest > kMaxRowThreads)
-        variant_.run = kWidestHeldRow / kMaxRowThreads / (2 * chunk_size(plan.pass));
+      variant_.run = wide_row_items(plan.pass, widest);
       widest = ceil_div(widest, variant_.run);
     }
     geometry_.grid = dim3(0);
@@ -165,6 +181,7 @@ class Part {
     const auto trimmed = [](int64_t count, int64_t limit) {
       return ceil_div(count, ceil_div(count, limit));
     };
+    // A slot keeps to one head if it must, or if that leaves little of the wave unused.
     if (gradient.per_head || groups * 8 <= most) {
       gradient.token_slots = trimmed(plan.total, std::max<int64_t>(most / groups, 1));
       gradient.slots = gradient.token_slots * groups;
@@ -205,8 +222,9 @@ bool fuses_gradient(const Pass& pass, const Stream& stream) {
   // counts.
   const int64_t elements = pass.batch * pass.tokens * stream.heads * stream.width;
   if (stream.width % chunk == 0 && !is_cut_at(pass, stream, chunk) &&
-      elements > tuning::kLargeBytes / 2)
+      elements * size_of(pass.dtype()) > tuning::kLargeBytes) {
     return false;
+  }
   Layout layout;
   cut_items(pass, stream, chunk, layout);
   return row_threads(stream, layout) <= kMaxRowThreads &&

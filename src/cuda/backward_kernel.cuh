@@ -79,14 +79,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     x[i] = rows.x(further(i));
     g[i] = rows.g(further(i));
   };
-  // One item is loaded as soon as the one before has left its registers.
-  if (kItems == 1) load(0);
+  // An item is loaded as soon as the one before has left its registers.
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) load(i);
 
 #pragma unroll 1
   for (uint32_t first = 0; first < gradient.tasks; first += gradient.slots) {
     const bool live = rows.live();
-#pragma unroll
-    for (int i = 0; i < kItems && kItems > 1; ++i) load(i);
     rows.advance();
     Two<Chunk> sum;
     if (kItems == 1 && has_sum) sum = rows.sum(0);
@@ -124,6 +123,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       Two<Values<T>> dx = slope.apply(values, upstream, w, dw[i]);
       if (has_sum) dx = dx + unpack_both<T>(sum);
       rows.store(further(i), pack_both<T>(dx));
+      if (kItems > 1) load(i);
     }
   }
 

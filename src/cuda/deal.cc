@@ -78,7 +78,8 @@ size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
 }
 
 int block_threads(int64_t row_threads) {
-  // What is left over after the last whole row is wasted, so wide rows get larger blocks.
+  // What is left over after the last whole row is wasted, so rows that leave much get larger
+  // blocks.
   if (row_threads * 4 <= tuning::kHeadThreads || tuning::kHeadThreads % row_threads == 0)
     return tuning::kHeadThreads;
   return std::max(kMaxHeadThreads, whole_warps(row_threads));
@@ -93,8 +94,9 @@ void spread_evenly(Geometry& geometry, int device) {
   const DeviceInfo info = device_info(device);
   const int64_t share = ceil_div(int64_t{geometry.grid.x} * geometry.grid.y, info.multiprocessors);
   if (!info.dependent_launch || share < tuning::kFewestSpreadBlocks ||
-      share > tuning::kMostSpreadBlocks)
+      share > tuning::kMostSpreadBlocks) {
     return;
+  }
   geometry.shared_bytes = std::min<size_t>((int64_t{info.shared_kib} << 10) / (share + 1),
                                            sizeof(float) * kSharedFloats);
 }

@@ -105,7 +105,7 @@ const void* kernel_of(Variant variant) {
       return narrow_backward_of<T, DirectRows<T, void>>(variant);
     case Kernel::kWideNormBackward: {
       using Rows = std::conditional_t<kAligned, DirectRows<T, void, true>, AnyRows<T, false, true>>;
-      constexpr int kMost = kWidestHeldRow / kMaxRowThreads / (2 * kChunk<T>);
+      constexpr int kMost = most_backward_items(kChunk<T>);
       return variant.run == 1 ? erased(backward_kernel<T, Rows, SegmentSums<2>>)
                               : erased(backward_kernel<T, Rows, SegmentSums<2>, kMost>);
     }

@@ -36,23 +36,30 @@ inline constexpr int kMostThreads = 1024;
 
 // A gradient's kernel holds a hidden state up to this width.
 inline constexpr int kWidestHeldRow = 16384;
+constexpr int most_backward_items(int chunk) {
+  return kWidestHeldRow / kMaxRowThreads / (2 * chunk);
+}
 
 // Options that the direct kernels are compiled for apart, since they cost registers.
 enum class Mode : uint8_t {
   kPlain,
-  kExtra,  // several axes; forward, also a scaled table, pairings that move channels, a norm after
-           // the rotation
+  // Several axes. Forward, also a scaled table, a pairing that moves channels, a norm after the
+  // rotation, and kNotForOneHead.
+  kExtra,
   kFullWidth,  // full-width tables and ties away from zero; no norm
   kAcross,     // every norm spans heads
 };
 
 struct Variant {
   Kernel kernel;
-  bool aligned = true;  // every chunk is whole, and aligned in every tensor but weights and tables
-  // For kDirect: T or float32. The weight's is kOther if no stream has a norm.
+  // Every chunk is whole, and aligned in every tensor but weights and tables. A gradient whose rows
+  // a block holds is also digested.
+  bool aligned = true;
+  // Where the kernel is compiled for them: T or float32. The weight's is kOther if no stream has a
+  // norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;
-  // Items for each thread: 1 or 2. For kHidden also 4, or 0 for a warp to each row.
+  // Pairs of chunks for each thread. For kHidden, 0 is a warp to each row.
   int run = 1;
   bool staged = false;  // norms take StagedSums, not DirectSums
   Mode mode = Mode::kPlain;

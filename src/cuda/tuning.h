@@ -6,7 +6,8 @@ namespace rk::cuda::tuning {
 
 inline constexpr int kHeadThreads = 128;
 
-// A thread takes more heads, up to a longest run, while that leaves this many threads on each SM.
+// A thread takes more heads, up to two or in the head kernel a longest run, while that leaves this
+// many threads on each SM.
 inline constexpr int kNormThreads = 512;
 inline constexpr int kRotationThreads = 256;
 inline constexpr int kLongestRun = 8;

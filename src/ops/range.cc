@@ -24,6 +24,13 @@ std::array<Wide, 3> read_inputs(const Call& call) {
   return values;
 }
 
+// GCC 12 has no _Float16 in C++ on Arm.
+#ifdef __aarch64__
+using Float16 = __fp16;
+#else
+using Float16 = _Float16;
+#endif
+
 struct BFloat16 {
   uint16_t bits;
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
@@ -70,7 +77,7 @@ Reader reader_of(DType dtype) {
     case DType::kFloat32:
       return of_floats<float, float>;
     case DType::kFloat16:
-      return of_floats<_Float16, float>;
+      return of_floats<Float16, float>;
     case DType::kBFloat16:
       return of_floats<BFloat16, float>;
     case DType::kFloat64:

@@ -119,6 +119,14 @@ ROW_CHANGES = {
     **{f"{layout} layout": {"layout": layout} for layout in LAYOUTS},
     **{name: {"form": form} for name, form in ROW_FORMS.items()},
     "no residual": {"residual": None},
+    **{
+        f"unaligned width {width} into a new tensor": {
+            "shape": (3, width),
+            "layout": "unaligned",
+            "inplace": False,
+        }
+        for width in (1024, 1152, 7168, 32768)
+    },
 }
 
 

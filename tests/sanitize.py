@@ -19,6 +19,7 @@ LARGE = [
     FUSED.but(tokens=1031, heads=31, kv_heads=1, width=80, q_norm=None, k_norm=None),
     FUSED.but(tokens=701, heads=31, kv_heads=5, width=72, cache="paged", inplace=True),
     FUSED.but(tokens=701, heads=31, kv_heads=8, **ACROSS),
+    FUSED.but(tokens=701, heads=31, kv_heads=5, layout="unaligned"),
     FUSED.but(tokens=601, backward=True),
     FUSED.but(tokens=601, width=64, backward=True),
     Rows(shape=(1201, 1152), residual="dense"),

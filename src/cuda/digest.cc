@@ -54,7 +54,7 @@ DirectTokens Digester::tokens() {
   };
 }
 
-DirectStream Digester::stream(int index) {
+DirectStream Digester::stream(int index, bool shifted) {
   const Stream& stream = pass_.streams[index];
   const Layout& layout = plan_.layouts[index];
   const Slots& slots = pass_.slots;
@@ -73,7 +73,7 @@ DirectStream Digester::stream(int index) {
       .plain_items = layout.plain_items,
       .leading_chunks = layout.leading_chunks,
       .chunks = stream.width >> shift_,
-      .in_steps = steps(stream.in, index),
+      .in_steps = narrow(stream.in, pass_.batch, pass_.tokens, stream.heads, shifted ? 0 : shift_),
       .out_steps = narrow(stream.out, out_batch, out_tokens, stream.heads, shift_),
       .settings = layout.settings,
       .weight_step = narrow(stream.norm.weight, 1, 1, stream.heads, shift_).head,

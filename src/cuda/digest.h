@@ -63,7 +63,8 @@ class Digester {
   Digester(const Plan& plan, int piece);
 
   DirectTokens tokens();
-  DirectStream stream(int index);
+  // If `shifted`, the input's steps count elements.
+  DirectStream stream(int index, bool shifted = false);
   // Of a tensor that is indexed as the stream's input is.
   Steps steps(const View& view, int stream_index);
 

@@ -107,7 +107,7 @@ Mode choose_mode(const Plan& plan, int device) {
 
 }  // namespace
 
-bool try_direct(Plan& plan, int device, const rk_context& context) {
+bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context) {
   const Pass& pass = plan.pass;
   if (!suits(plan)) return false;
   Variant variant = {.kernel = Kernel::kDirect,
@@ -116,11 +116,16 @@ bool try_direct(Plan& plan, int device, const rk_context& context) {
                      .piece = chunk_size(pass)};
   if (!choose_weights(pass, variant)) return false;
   const bool norms = variant.weight != DType::kOther;
-  variant.staged = norms && (!folds_directly(pass) || pass.extras.widened);
+  variant.staged = norms && (!aligned || !folds_directly(pass) || pass.extras.widened);
   // Wide rows that are only normalised have a faster way to their sums.
   const int widest = only_normalises(pass) ? kMaxHeadThreads / 4 : kMaxRowThreads;
   if (variant.staged && (reorders(pass) || widest_row(plan) > widest)) return false;
   choose_run(plan, variant, device);
+  if (!aligned) {
+    // Loads in five parts beat short pieces only where a norm's instructions are what counts.
+    if (!norms || variant.mode != Mode::kPlain || variant.run == 1) return false;
+    variant.mode = Mode::kShifted;
+  }
   Geometry geometry = variant.mode == Mode::kAcross
                           ? deal_heads(plan, 2, 1, true)
                           : deal_heads(plan, variant.run, variant.staged ? variant.run : 0);
@@ -143,7 +148,7 @@ bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geo
   Digester digester(plan, variant.piece);
   direct.direct_tokens = digester.tokens();
   for (int i = 0; i < pass.stream_count; ++i) {
-    direct.streams[i] = digester.stream(i);
+    direct.streams[i] = digester.stream(i, variant.mode == Mode::kShifted);
     direct.stagings[i] = {plan.layouts[i].stage, plan.layouts[i].row_threads};
   }
   direct.widened = static_cast<char*>(pass.extras.widened.data);

@@ -38,8 +38,9 @@ struct DirectPlan {
   Pass pass;
 };
 
-// Launches the direct kernel if it suits the plan, which is aligned and has its slabs.
-bool try_direct(Plan& plan, int device, const rk_context& context);
+// Launches the direct kernel if it suits the plan, which has its slabs and whole chunks. Only their
+// addresses in the inputs may not be `aligned`.
+bool try_direct(Plan& plan, bool aligned, int device, const rk_context& context);
 
 // Digests a plan that has been dealt, and launches the kernel unless its offsets need more bits.
 bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geometry, int device,

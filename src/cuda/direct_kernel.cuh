@@ -15,6 +15,8 @@ namespace rk::cuda {
 template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode>
 class DirectThread {
   static constexpr bool kExtra = kMode == Mode::kExtra;
+  static constexpr bool kShifted = kMode == Mode::kShifted;
+  static constexpr int kInBytes = kShifted ? sizeof(T) : kChunkBytes;  // of a step
   static constexpr bool kAcross = kMode == Mode::kAcross;
   static constexpr Tables kTables = kMode == Mode::kFullWidth ? Tables::kFullWidth : Tables::kAny;
   using Angles = Array<Two<Factors<kChunk<T>>>, kSidesOf<kTables>>;
@@ -38,8 +40,10 @@ class DirectThread {
                                   only(Option::kWriteInterleaved, Option::kReadInterleaved))),
         gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
         token_read_(token_read_at<kExtra>(plan.direct_tokens, plan.lookup, b(), s())),
-        in_(pinned(stepped(stream.in, step_to(stream.in_steps, b(), s(), head) + chunks_[0],
-                           kChunkBytes))),
+        in_(pinned(stepped(
+            stream.in,
+            step_to(stream.in_steps, b(), s(), head) + (chunks_[0] * (kChunkBytes / kInBytes)),
+            kInBytes))),
         in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
         weight_(
             pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
@@ -65,7 +69,7 @@ class DirectThread {
     Heads x;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const char* at = stepped(in_, i * in_step_, kChunkBytes);
+      const char* at = stepped(in_, i * in_step_, kInBytes);
       x[i] = {load(at), load(at + gap_)};
     }
     const bool has_norm = kNorms && settings_.has(Option::kNorm);
@@ -106,7 +110,9 @@ class DirectThread {
   static constexpr bool kNorms = !std::is_void_v<Weight>;
   static constexpr int kWeightBytes = kChunk<T> * sizeof(std::conditional_t<kNorms, Weight, T>);
 
-  RK_DEVICE static Chunk load(const char* at) { return load_at<T, true>(at, 1, kChunk<T>); }
+  RK_DEVICE static Chunk load(const char* at) {
+    return kShifted ? load_shifted<T>(at) : load_at<T, true>(at, 1, kChunk<T>);
+  }
 
   template <int kWords>
   RK_DEVICE void store(int32_t steps, const Two<Words<kWords>>& words) const {
@@ -143,8 +149,8 @@ class DirectThread {
     const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      prefetch_at(stepped(in_, ahead + (i * in_step_), kChunkBytes));
-      prefetch_at(stepped(in_, ahead + (i * in_step_), kChunkBytes) + gap_);
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kInBytes));
+      prefetch_at(stepped(in_, ahead + (i * in_step_), kInBytes) + gap_);
     }
     if (leads_) prefetch_ids(token_read_, plan_);
   }

@@ -17,14 +17,23 @@ namespace {
 
 constexpr int kMaxSlabs = 65535;
 
-bool all_aligned(const Pass& pass) {
+bool has_aligned_inputs(const Pass& pass) {
+  return std::ranges::all_of(streams_of(pass), [&](const Stream& stream) {
+    return is_aligned(stream.in, chunk_size(pass));
+  });
+}
+
+// Whether every chunk is whole, and aligned but perhaps for its address in the input.
+bool has_whole_chunks(const Pass& pass) {
   const Extras& extras = pass.extras;
   const int chunk = chunk_size(pass);
-  return std::ranges::all_of(
-             streams_of(pass),
-             [&](const Stream& stream) { return is_aligned(pass, stream, chunk); }) &&
-         is_aligned(extras.residual, chunk) && is_aligned(extras.bias, chunk) &&
-         is_aligned(extras.sum, chunk) && is_aligned(extras.widened, chunk);
+  const auto is_whole = [&](const Stream& stream) {
+    return is_cut_at(pass, stream, chunk) && stream.in.channel == 1 &&
+           is_aligned(stream.out, chunk);
+  };
+  return std::ranges::all_of(streams_of(pass), is_whole) && is_aligned(extras.residual, chunk) &&
+         is_aligned(extras.bias, chunk) && is_aligned(extras.sum, chunk) &&
+         is_aligned(extras.widened, chunk);
 }
 
 Kernel choose_kernel(const Plan& plan) {
@@ -88,9 +97,11 @@ void run(const Pass& pass, int device, const rk_context& context) {
   lay_out_channels(plan);
   cut_slabs(plan);
   look_ahead(plan);
-  const bool aligned = all_aligned(plan.pass);
-  if (aligned && try_hidden(plan, device, context)) return;
-  if (aligned ? try_direct(plan, device, context) : try_pieces(plan, device, context)) return;
+  const bool whole = has_whole_chunks(plan.pass);
+  const bool aligned = whole && has_aligned_inputs(plan.pass);
+  if (whole && try_hidden(plan, aligned, device, context)) return;
+  if (whole && try_direct(plan, aligned, device, context)) return;
+  if (!aligned && try_pieces(plan, device, context)) return;
 
   const Kernel kernel = choose_kernel(plan);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};

@@ -36,8 +36,8 @@ bool suits(const Plan& plan) {
 
 }  // namespace
 
-bool try_hidden(const Plan& plan, int device, const rk_context& context) {
-  if (!suits(plan)) return false;
+bool try_hidden(const Plan& plan, bool aligned, int device, const rk_context& context) {
+  if (!suits(plan) || (!aligned && plan.layouts[0].count <= kNarrowWidth)) return false;
   const Pass& pass = plan.pass;
   const Stream& stream = pass.streams[0];
   const auto rows = [&](const View& view) {
@@ -46,7 +46,7 @@ bool try_hidden(const Plan& plan, int device, const rk_context& context) {
   };
   const int64_t count = countable(int64_t{plan.total} * stream.heads);
   Layout layout = plan.layouts[0];
-  Variant variant = {Kernel::kHidden};
+  Variant variant = {Kernel::kHidden, aligned};
   Geometry geometry;
   if (stream.width <= kNarrowWidth) {
     variant.run = 0;

@@ -1,4 +1,4 @@
-// The norm of a hidden state: aligned rows one stride apart, a weight and a result of T, and no
+// The norm of a hidden state: rows one stride apart, a weight and a result of T, and no
 // extras but a residual and its rounded sum. Like cuda/direct.h, it is digested for a short kernel.
 #pragma once
 
@@ -27,7 +27,8 @@ struct HiddenPlan {
   Segments segments;
 };
 
-// Launches the kernel for hidden states if it suits the plan, which is aligned.
-bool try_hidden(const Plan& plan, int device, const rk_context& context);
+// Launches the kernel for hidden states if it suits the plan, whose chunks are whole. Only their
+// addresses in the input may not be `aligned`.
+bool try_hidden(const Plan& plan, bool aligned, int device, const rk_context& context);
 
 }  // namespace rk::cuda

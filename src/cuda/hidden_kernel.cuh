@@ -97,6 +97,12 @@ class BlockCut {
     return x;
   }
 
+  RK_DEVICE Two<Chunk> load_anywhere(const char* at, int item) const {
+    Two<Chunk> x = {};
+    for_chunks(item, [&](int i, int bytes) { x[i] = load_shifted<T>(at + bytes); });
+    return x;
+  }
+
   RK_DEVICE void store(char* at, int item, const Two<Chunk>& x) const {
     for_chunks(item, [&](int i, int bytes) { store_nth<kChunkBytes>(x[i], 0, at + bytes); });
   }
@@ -135,7 +141,8 @@ class BlockCut {
   SegmentSums<1> sums_;
 };
 
-template <typename T, typename Cut>
+// kAligned is about the input.
+template <typename T, typename Cut, bool kAligned = true>
 __global__ void __launch_bounds__(kMostThreads)
     hidden_kernel(const __grid_constant__ HiddenPlan plan) {
   constexpr int kItems = Cut::kItems;
@@ -156,7 +163,13 @@ __global__ void __launch_bounds__(kMostThreads)
   Array<Two<Chunk>, kItems> x;
   Array<Two<Chunk>, kItems> w;
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) x[i] = cut.load(in, i);
+  for (int i = 0; i < kItems; ++i) {
+    if constexpr (kAligned) {
+      x[i] = cut.load(in, i);
+    } else {
+      x[i] = cut.load_anywhere(in, i);
+    }
+  }
   if (row + plan.ahead < plan.rows) {
     cut.prefetch(at(plan.in, row + plan.ahead));
     if (adds) cut.prefetch(at(plan.residual, row + plan.ahead));

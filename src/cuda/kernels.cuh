@@ -38,6 +38,10 @@ const void* direct_kernel_of(Variant variant) {
     if (variant.mode == Mode::kFullWidth)
       return erased(direct_kernel<T, Table, Weight, 2, false, Mode::kFullWidth>);
   }
+  if constexpr (!std::is_void_v<Weight>) {
+    if (variant.mode == Mode::kShifted)
+      return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kShifted>);
+  }
   if constexpr (std::is_same_v<Weight, T>) {
     if (variant.mode == Mode::kAcross)
       return erased(direct_kernel<T, Table, Weight, 2, true, Mode::kAcross>);
@@ -83,9 +87,9 @@ const void* kernel_of(Variant variant) {
       break;
     case Kernel::kHidden:
       if (variant.run == 0) return erased(hidden_kernel<T, WarpCut<T>>);
-      if (variant.run == 1) return erased(hidden_kernel<T, BlockCut<T, 1>>);
-      if (variant.run == 2) return erased(hidden_kernel<T, BlockCut<T, 2>>);
-      return erased(hidden_kernel<T, BlockCut<T, 4>>);
+      if (variant.run == 1) return erased(hidden_kernel<T, BlockCut<T, 1>, kAligned>);
+      if (variant.run == 2) return erased(hidden_kernel<T, BlockCut<T, 2>, kAligned>);
+      return erased(hidden_kernel<T, BlockCut<T, 4>, kAligned>);
     case Kernel::kNarrowNorm:
       return erased(narrow_norm_kernel<T, kAligned>);
     case Kernel::kWideNorm:

@@ -47,6 +47,7 @@ enum class Mode : uint8_t {
   // rotation, and kNotForOneHead.
   kExtra,
   kFullWidth,  // full-width tables and ties away from zero; no norm
+  kShifted,    // inputs at any address
   kAcross,     // every norm spans heads
 };
 

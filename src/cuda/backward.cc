@@ -30,7 +30,7 @@ bool has_weight_of_t(const Pass& pass) {
 // leave a third of its SM idle.
 int wide_row_items(const Pass& pass, int64_t items) {
   const bool idles =
-      2 * items > tuning::kBackwardThreads && 3 * items <= 2 * tuning::kBackwardThreads;
+      2 * items > tuning::kBackwardThreads && 3 * items <= int64_t{2} * tuning::kBackwardThreads;
   const bool several = items > kMaxRowThreads || (idles && has_weight_of_t(pass));
   return several ? most_backward_items(chunk_size(pass)) : 1;
 }

@@ -120,8 +120,9 @@ Geometry deal_heads(Plan& plan, int64_t longest, int staged, bool every_weight) 
     const bool one_head =
         !every_weight && (stream.norm.across_heads || stream.norm.weight.head != 0);
     set_run(layout, stream.heads, one_head ? 1 : longest);
-    layout.row_threads =
-        Divisor::of(layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1));
+    const uint32_t row_items =
+        layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1);
+    layout.row_threads = Divisor::of(row_items);
     if (needs_whole_rows(pass, stream))
       widest = std::max<int64_t>(widest, layout.row_threads.value);
   }

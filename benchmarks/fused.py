@@ -36,7 +36,7 @@ def plot(results: Mapping[str, Times], tokens: Sequence[int], machine: str, path
         panel.tick_params(axis="x", which="minor", bottom=False)
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("microseconds per call (lower is better)")
-    panels[0].legend(frameon=False)
+    panels[0].legend(frameon=False, fontsize="small", ncols=2)
     figure.suptitle(machine, fontsize="medium")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=140)

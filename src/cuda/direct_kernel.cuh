@@ -15,6 +15,7 @@ namespace rk::cuda {
 template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode>
 class DirectThread {
   static constexpr bool kExtra = kMode == Mode::kExtra;
+  static constexpr bool kShortest = kRun == 1 && !kStaged && !kExtra;
   static constexpr bool kShifted = kMode == Mode::kShifted;
   static constexpr int kInBytes = kShifted ? sizeof(T) : kChunkBytes;  // of a step
   static constexpr bool kAcross = kMode == Mode::kAcross;
@@ -26,7 +27,7 @@ class DirectThread {
                          int head, int index, bool active)
       : plan_(plan),
         stream_(stream),
-        settings_(known < kRun == 1 && !kStaged && !kExtra, kStaged > (pinned(stream.settings))),
+        settings_(known<kShortest, kStaged>(pinned(stream.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),

@@ -97,8 +97,8 @@ class Walk {
 
   // Starts on one stream of those tokens.
   void begin(const Stream& stream);
-  // Its rows go from the stream's `in` to its `out`. False at the end. Tiles are never copied: a
-  // wide load of their narrow stores would wait for every store before them.
+  // Its rows go from the stream's `in` to its `out`. False at the end. The tile is not returned: a
+  // wide load of its narrow stores would wait for every store before them.
   bool next_tile(Tile& tile);
 
  private:

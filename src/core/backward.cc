@@ -12,7 +12,7 @@
 namespace rk {
 namespace {
 
-// A stream takes one of these ways, with y its `out`:
+// An operand takes one of these ways, with y its `out`:
 //
 //   no norm                  y = unrotate(g)
 //   fused                    y = norm'(x, unrotate(g))
@@ -26,54 +26,55 @@ struct Steps {
   Pass unrotate_last;
 };
 
-void add_rotation(Pass& pass, const Stream& stream, const View& in) {
-  Stream& added = pass.streams[pass.stream_count++];
-  added = stream;
+void add_rotation(Pass& pass, const Operand& operand, const View& in) {
+  Operand& added = pass.operands[pass.operand_count++];
+  added = operand;
   added.in = in;
   added.norm = {};
 }
 
-void add_norm(Backward& backward, const Stream& stream, const View& upstream, const View& weight) {
-  const int index = backward.pass.stream_count++;
-  backward.pass.streams[index] = stream;
+void add_norm(Backward& backward, const Operand& operand, const View& upstream,
+              const View& weight) {
+  const int index = backward.pass.operand_count++;
+  backward.pass.operands[index] = operand;
   backward.upstream[index] = upstream;
   backward.weight_gradient[index] = weight;
 }
 
-// Whether the back end reverses the stream's rotation inside the gradient of its norm.
-bool fuses(const Pass& pass, const Stream& stream, DLDevice device) {
+// Whether the back end reverses the operand's rotation inside the gradient of its norm.
+bool fuses(const Pass& pass, const Operand& operand, DLDevice device) {
   if constexpr (cuda::kBuilt) {
-    if (device.device_type != kDLCPU) return cuda::fuses_gradient(pass, stream);
+    if (device.device_type != kDLCPU) return cuda::fuses_gradient(pass, operand);
   }
-  return !stream.norm.across_heads && stream.width <= kMaxFusedBackwardWidth;
+  return !operand.norm.across_heads && operand.width <= kMaxFusedBackwardWidth;
 }
 
 Steps compose(const Backward& whole, DLDevice device) {
   Pass blank = whole.pass;
-  blank.stream_count = 0;
+  blank.operand_count = 0;
   Steps steps = {blank, blank, {blank}, {{blank.batch, blank.tokens}}, blank};
   steps.rotate.rotation = reversed(blank.rotation);
   steps.separate.upstream_sum = whole.upstream_sum;
 
-  for (int i = 0; i < whole.pass.stream_count; ++i) {
-    Stream stream = whole.pass.streams[i];
+  for (int i = 0; i < whole.pass.operand_count; ++i) {
+    Operand operand = whole.pass.operands[i];
     View upstream = whole.upstream[i];
-    if (is_empty(whole.pass, stream)) continue;
-    if (stream.norm.stage == NormStage::kAfterRotation) {
-      add_rotation(steps.rotate, stream, stream.in);
-      add_rotation(steps.unrotate_last, stream, stream.out);
-      stream.in = stream.out;
-      stream.norm.stage = NormStage::kBeforeRotation;
-    } else if (stream.rotate) {
-      if (stream.norm && fuses(whole.pass, stream, device)) {
-        add_norm(steps.fused, stream, upstream, whole.weight_gradient[i]);
+    if (is_empty(whole.pass, operand)) continue;
+    if (operand.norm.stage == NormStage::kAfterRotation) {
+      add_rotation(steps.rotate, operand, operand.in);
+      add_rotation(steps.unrotate_last, operand, operand.out);
+      operand.in = operand.out;
+      operand.norm.stage = NormStage::kBeforeRotation;
+    } else if (operand.rotate) {
+      if (operand.norm && fuses(whole.pass, operand, device)) {
+        add_norm(steps.fused, operand, upstream, whole.weight_gradient[i]);
         continue;
       }
-      add_rotation(steps.unrotate_first, stream, upstream);
-      upstream = stream.out;
+      add_rotation(steps.unrotate_first, operand, upstream);
+      upstream = operand.out;
     }
-    stream.rotate = false;
-    if (stream.norm) add_norm(steps.separate, stream, upstream, whole.weight_gradient[i]);
+    operand.rotate = false;
+    if (operand.norm) add_norm(steps.separate, operand, upstream, whole.weight_gradient[i]);
   }
   return steps;
 }
@@ -87,7 +88,7 @@ size_t workspace_bytes(const Steps& steps, DLDevice device) {
 }
 
 void submit(const Backward& backward, DLDevice device, void* workspace, const rk_context& context) {
-  if (backward.pass.stream_count == 0) return;
+  if (backward.pass.operand_count == 0) return;
   if (device.device_type == kDLCPU) {
     cpu::run(backward, context);
   } else if constexpr (cuda::kBuilt) {
@@ -96,16 +97,17 @@ void submit(const Backward& backward, DLDevice device, void* workspace, const rk
 }
 
 // A weight's gradient over no rows.
-void fill_zero(const View& view, const Stream& stream, DLDevice device, const rk_context& context) {
-  const int heads = view.head == 0 ? 1 : stream.heads;
+void fill_zero(const View& view, const Operand& operand, DLDevice device,
+               const rk_context& context) {
+  const int heads = view.head == 0 ? 1 : operand.heads;
   if (device.device_type == kDLCPU) {
     const int size = size_of(view.dtype);
-    for (int64_t i = 0; i < int64_t{heads} * stream.width; ++i) {
-      const int64_t offset = (i / stream.width * view.head) + (i % stream.width * view.channel);
+    for (int64_t i = 0; i < int64_t{heads} * operand.width; ++i) {
+      const int64_t offset = (i / operand.width * view.head) + (i % operand.width * view.channel);
       std::memset(static_cast<char*>(view.data) + (offset * size), 0, size);
     }
   } else if constexpr (cuda::kBuilt) {
-    cuda::fill_zero(view, heads, stream.width, device.device_id, context);
+    cuda::fill_zero(view, heads, operand.width, device.device_id, context);
   }
 }
 
@@ -137,10 +139,10 @@ void run(const Backward& backward, DLDevice device, rk_workspace* workspace,
   submit(steps.fused, device, scratch, context);
   submit(steps.separate, device, scratch, context);
   submit(steps.unrotate_last, device, context);
-  for (int i = 0; i < backward.pass.stream_count; ++i) {
-    const Stream& stream = backward.pass.streams[i];
-    if (backward.weight_gradient[i] && is_empty(backward.pass, stream)) {
-      fill_zero(backward.weight_gradient[i], stream, device, context);
+  for (int i = 0; i < backward.pass.operand_count; ++i) {
+    const Operand& operand = backward.pass.operands[i];
+    if (backward.weight_gradient[i] && is_empty(backward.pass, operand)) {
+      fill_zero(backward.weight_gradient[i], operand, device, context);
     }
   }
   if (workspace != nullptr) workspace->bytes = 0;

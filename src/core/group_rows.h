@@ -11,17 +11,18 @@ namespace rk {
 inline void group_rows(Pass& pass) {
   constexpr int kWideRow = 512;
   constexpr int64_t kRowsPerToken = 32;
-  Stream& stream = pass.streams[0];
-  if (stream.heads != 1 || stream.width >= kWideRow || stream.norm.across_heads) return;
+  Operand& operand = pass.operands[0];
+  if (operand.heads != 1 || operand.width >= kWideRow || operand.norm.across_heads) return;
   const int64_t rows = std::gcd(pass.tokens, kRowsPerToken);
   if (rows == 1) return;
   Extras& extras = pass.extras;
-  for (View* view : {&stream.in, &stream.out, &stream.norm.weight, &extras.residual, &extras.bias,
-                     &extras.sum, &extras.widened, &extras.inverse_rms}) {
+  for (View* view :
+       {&operand.in, &operand.out, &operand.norm.weight, &extras.residual, &extras.bias,
+        &extras.sum, &extras.widened, &extras.inverse_rms, &extras.gate}) {
     view->head = view->token;
     view->token *= rows;
   }
-  stream.heads = static_cast<int32_t>(rows);
+  operand.heads = static_cast<int32_t>(rows);
   pass.tokens /= rows;
 }
 

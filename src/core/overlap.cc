@@ -179,26 +179,26 @@ struct Names {
   const char* cache;
 };
 
-const Names& names_of(const Pass& pass, int stream) {
+const Names& names_of(const Pass& pass, int operand) {
   static constexpr Names kAlone = {"the input", "the output", "the cache"};
-  static constexpr std::array<Names, kMaxStreams> kNames = {{
+  static constexpr std::array<Names, kMaxOperands> kNames = {{
       {"q", "q's output", "q's cache"},
       {"k", "k's output", "the k cache"},
       {"v", "v's output", "the v cache"},
   }};
-  return pass.stream_count == 1 ? kAlone : kNames[stream];
+  return pass.operand_count == 1 ? kAlone : kNames[operand];
 }
 
-Sizes sizes_of(const Pass& pass, const Stream& stream) {
-  return {pass.batch, pass.tokens, stream.heads, stream.width};
+Sizes sizes_of(const Pass& pass, const Operand& operand) {
+  return {pass.batch, pass.tokens, operand.heads, operand.width};
 }
 
 void add_inputs(Regions& regions, const Pass& pass) {
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    regions.read(names_of(pass, i).in, stream.in, sizes_of(pass, stream));
-    regions.read("a norm's weight", stream.norm.weight, sizes_of(pass, stream));
-    regions.read("a cache's scale", stream.scale, {1, 1, stream.heads, 1});
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
+    regions.read(names_of(pass, i).in, operand.in, sizes_of(pass, operand));
+    regions.read("a norm's weight", operand.norm.weight, sizes_of(pass, operand));
+    regions.read("a cache's scale", operand.scale, {1, 1, operand.heads, 1});
   }
   const Rotation& rotation = pass.rotation;
   const Positions& positions = pass.positions;
@@ -221,19 +221,19 @@ void reject_overlap(const Pass& pass) {
   Regions regions;
   add_inputs(regions, pass);
   const Slots& slots = pass.slots;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    if (stream.to_cache) {
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
+    if (operand.to_cache) {
       const int64_t blocks = slots.dense ? pass.batch : slots.capacity / slots.block_size;
       const int64_t block_size = slots.dense ? slots.capacity : slots.block_size;
-      regions.write(names_of(pass, i).cache, stream.out,
-                    {blocks, block_size, stream.heads, stream.width});
+      regions.write(names_of(pass, i).cache, operand.out,
+                    {blocks, block_size, operand.heads, operand.width});
     } else {
-      regions.write(names_of(pass, i).out, stream.out, sizes_of(pass, stream), &stream.in);
+      regions.write(names_of(pass, i).out, operand.out, sizes_of(pass, operand), &operand.in);
     }
   }
   const Extras& extras = pass.extras;
-  const Stream& first = pass.streams[0];
+  const Operand& first = pass.operands[0];
   const Sizes sizes = sizes_of(pass, first);
   regions.read("the residual", extras.residual, sizes);
   regions.read("the bias", extras.bias, sizes);
@@ -248,15 +248,15 @@ void reject_overlap(const Backward& backward) {
   const Pass& pass = backward.pass;
   Regions regions;
   add_inputs(regions, pass);
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
     const View& weight = backward.weight_gradient[i];
-    regions.read("an upstream gradient", backward.upstream[i], sizes_of(pass, stream));
-    regions.write("an input's gradient", stream.out, sizes_of(pass, stream));
+    regions.read("an upstream gradient", backward.upstream[i], sizes_of(pass, operand));
+    regions.write("an input's gradient", operand.out, sizes_of(pass, operand));
     regions.write("a weight's gradient", weight,
-                  {1, 1, weight.head == 0 ? 1 : stream.heads, stream.width});
+                  {1, 1, weight.head == 0 ? 1 : operand.heads, operand.width});
   }
-  regions.read("the sum's gradient", backward.upstream_sum, sizes_of(pass, pass.streams[0]));
+  regions.read("the sum's gradient", backward.upstream_sum, sizes_of(pass, pass.operands[0]));
   regions.check();
 }
 

@@ -5,7 +5,7 @@
 
 namespace rk {
 
-// An output may be exactly its own stream's input, and the sum exactly the residual.
+// An output may be exactly its own operand's input, and the sum exactly the residual.
 void reject_overlap(const Pass& pass);
 // Gradients share memory with nothing.
 void reject_overlap(const Backward& backward);

@@ -1,8 +1,9 @@
 // The description of one pass over memory, which every rotary and norm operator maps onto:
 //
 //   read head -> [add residual] -> [norm] -> [rotate] -> [norm] -> [quantise] -> write
+//   read head -> [gate] -> norm -> [gate] -> write
 //
-// It holds only pointers, strides and options. Each stage ends by rounding to T, the streams'
+// It holds only pointers, strides and options. Each stage ends by rounding to T, the operands'
 // common input dtype.
 #pragma once
 
@@ -13,10 +14,10 @@
 
 namespace rk {
 
-inline constexpr int kMaxStreams = 3;
+inline constexpr int kMaxOperands = 3;
 inline constexpr int kMaxAxes = 4;
 inline constexpr int kMaxMappedPairs = 512;
-inline constexpr int kMaxTokenElements = 1 << 30;  // heads x width of one stream
+inline constexpr int kMaxTokenElements = 1 << 30;  // heads x width of one operand
 // Pairings that move channels hold a whole head at once, so that they also work in place.
 inline constexpr int kMaxRegroupedWidth = 1024;
 
@@ -59,11 +60,11 @@ struct Norm {
   RK_HOST_DEVICE explicit operator bool() const { return stage != NormStage::kNone; }
 };
 
-struct Stream {
+struct Operand {
   View in;
   // Either the same elements as `in` or none of them. For a cache, `batch` strides over blocks and
-  // `token` within one. Its dtype is T, with two exceptions: a cache may be float8_e4m3fn, and a
-  // stream that only normalises may have another compute type, to which its result is then rounded
+  // `token` within one. Its dtype is T, with two exceptions: a cache may be float8_e4m3fn, and an
+  // operand that only normalises may have another compute type, to which its result is then rounded
   // in place of T.
   View out;
   View scale;  // fp32, along `head`. An fp8 cache stores saturate(rounded result / scale)
@@ -75,14 +76,19 @@ struct Stream {
   bool to_cache = false;
 };
 
-// Optional tensors of a pass that has one stream with a norm. Only `widened` goes with a rotation.
+// Optional tensors of a pass that has one operand with a norm. Only `widened` goes with a rotation.
 struct Extras {
-  View residual;          // T. The stream's value is z = (in + residual) + bias, in fp32
+  View residual;          // T. The operand's value is z = (in + residual) + bias, in fp32
   View bias;              // T; needs `residual`
   View sum;               // T; receives z rounded; needs `residual`
   View widened;           // fp32; receives the norm's rounded result
   View inverse_rms;       // fp32; receives 1 / rms at [batch, token, head or 0]
   bool round_sum = true;  // normalise the rounded z, as a separate add would give, or z itself
+  // T, indexed as `in` is. It goes with no other extra, no rotation, no cache and no norm across
+  // heads, and `out` is T. With s = silu(gate) in fp32 (core/activation.h), the result is the
+  // norm's rounded result times s, or with `gate_first` the norm of the fp32 product in * s.
+  View gate;
+  bool gate_first = false;
 };
 
 enum class Rounding : uint8_t { kFp32, kStepwise, kFp32TiesAway };
@@ -92,7 +98,7 @@ struct Rotation {
   View cos;
   View sin;
   int64_t rows = 0;
-  int32_t pairs = 0;  // R / 2; 0 when no stream rotates
+  int32_t pairs = 0;  // R / 2; 0 when no operand rotates
   float scale = 1;    // unless 1, c and s are first multiplied by it and rounded to T
   Rounding rounding = Rounding::kFp32;
   bool read_interleaved = false;
@@ -142,50 +148,58 @@ struct Slots {
   View ids;              // [batch, token]; absent means that slot = position
   int64_t capacity = 0;  // valid slots are [0, capacity); below 2^31
   int32_t block_size = 0;
-  bool used = false;   // some stream goes to a cache
+  bool used = false;   // some operand goes to a cache
   bool dense = false;  // the block is the batch row, and the slot counts within it
 };
 
 struct Pass {
   int64_t batch = 0;
   int64_t tokens = 0;
-  int32_t stream_count = 0;
-  Stream streams[kMaxStreams];
+  int32_t operand_count = 0;
+  Operand operands[kMaxOperands];
   Rotation rotation;
   Slots slots;
   Positions positions;
   Extras extras;
 
-  DType dtype() const { return streams[0].in.dtype; }
+  DType dtype() const { return operands[0].in.dtype; }
 };
 
-// Whether the stream's pairing moves channels.
-RK_HOST_DEVICE bool regroups(const Pass& pass, const Stream& stream) {
-  return stream.rotate && pass.rotation.read_interleaved != pass.rotation.write_interleaved;
+// Whether the operand's pairing moves channels.
+RK_HOST_DEVICE bool regroups(const Pass& pass, const Operand& operand) {
+  return operand.rotate && pass.rotation.read_interleaved != pass.rotation.write_interleaved;
 }
 
-// The gradient of a pass whose streams all have a norm, and no cache or extras. With x the row,
-// g the upstream gradient after the reverse rotation (rounded to T), r = 1 / rms, and t = g * w
-// (or g * (1 + w), or g), each operation rounding to fp32:
+// The gradient of a pass whose operands all have a norm, with no cache, and no extra but a gate.
+// With x the row, g the upstream gradient after the reverse rotation (rounded to T), r = 1 / rms,
+// and t = g * w (or g * (1 + w), or g), each operation rounding to fp32:
 //
 //   k  = ((sum(t * x) * r) * r) / count       summed in the same order as the squares
 //   dx = [(t - x * k) * r + upstream_sum]     the addition only where upstream_sum is present
 //   dw = the sum over rows of g * (x * r)     in an order that shapes, strides and device fix
 //
-// A stream that rotates has its norm before the rotation. On the CPU that is per head and at most
+// With a gate z, s and ds are silu(z) and its derivative, and w' is w, 1 + w or 1:
+//
+//   gate after:  g * s stands for g above, and dz = [(g * ((x * r) * w')) * ds]
+//   gate first:  u = x * s stands for x above, du = (t - u * k) * r, dx = [du * s] and
+//                dz = [(du * x) * ds]
+//
+// An operand that rotates has its norm before the rotation. On the CPU that is per head and at most
 // kMaxFusedBackwardWidth wide, and on a GPU what cuda::fuses_gradient() allows. core/backward.cc
 // composes the other cases from several passes.
 inline constexpr int kMaxFusedBackwardWidth = 256;
 
 struct Backward {
   // `in` is x, `out` receives dx, and the rotation is already the reverse one. `out` may be the
-  // same elements as `in` or as `upstream` in a stream that does not rotate.
+  // same elements as `in` or as `upstream` in an operand that does not rotate.
   Pass pass;
-  View upstream[kMaxStreams];
+  View upstream[kMaxOperands];
   // Optional; any compute type. Heads are summed too where its own `head` stride is 0.
   // Weights never vary along batch or token here.
-  View weight_gradient[kMaxStreams];
-  View upstream_sum;  // optional; T; only with one stream that does not rotate
+  View weight_gradient[kMaxOperands];
+  View upstream_sum;  // optional; T; only with one operand that does not rotate
+  // T; receives dz. Present just where pass.extras.gate is, and then `upstream_sum` is absent.
+  View gate_gradient;
 };
 
 }  // namespace rk

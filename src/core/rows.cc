@@ -43,9 +43,9 @@ Rows::Rows(std::initializer_list<const Tensor*> tensors) {
 }
 
 Pass Rows::blank_pass() const {
-  Pass pass = {.batch = axes_[2].size, .tokens = axes_[1].size, .stream_count = 1};
-  pass.streams[0].heads = static_cast<int32_t>(axes_[0].size);
-  pass.streams[0].width = narrow_extent(tensors_[0]->size(-1), "the width");
+  Pass pass = {.batch = axes_[2].size, .tokens = axes_[1].size, .operand_count = 1};
+  pass.operands[0].heads = static_cast<int32_t>(axes_[0].size);
+  pass.operands[0].width = narrow_extent(tensors_[0]->size(-1), "the width");
   return pass;
 }
 

@@ -20,7 +20,7 @@ class Rows {
   Rows(std::initializer_list<const Tensor*> tensors);
 
   int64_t blocks() const { return blocks_; }
-  // A pass with one stream of the rows' extents, and no views yet.
+  // A pass with one operand of the rows' extents, and no views yet.
   Pass blank_pass() const;
   // The view of the index-th tensor within one block.
   View view(int index, int64_t block = 0) const;

@@ -28,14 +28,14 @@ void require_runnable(const Pass& pass, DLDevice device,
                       [[maybe_unused]] const rk_context& context) {
   require_backend(device);
   bool empty = true;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    empty = empty && is_empty(pass, stream);
-    require(int64_t{stream.heads} * stream.width <= kMaxTokenElements,
-            "heads x width must be at most 2^30, got ", stream.heads, " x ", stream.width);
-    require(!regroups(pass, stream) || stream.width <= kMaxRegroupedWidth,
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
+    empty = empty && is_empty(pass, operand);
+    require(int64_t{operand.heads} * operand.width <= kMaxTokenElements,
+            "heads x width must be at most 2^30, got ", operand.heads, " x ", operand.width);
+    require(!regroups(pass, operand) || operand.width <= kMaxRegroupedWidth,
             "a pairing that moves channels takes heads up to ", kMaxRegroupedWidth, " wide, got ",
-            stream.width);
+            operand.width);
   }
   if (device.device_type == kDLCPU) {
     if (!empty) reject_faults(pass);
@@ -46,12 +46,12 @@ void require_runnable(const Pass& pass, DLDevice device,
 
 void submit(Pass& pass, DLDevice device, const rk_context& context) {
   int kept = 0;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    if (is_empty(pass, pass.streams[i])) continue;
-    if (kept != i) pass.streams[kept] = pass.streams[i];
+  for (int i = 0; i < pass.operand_count; ++i) {
+    if (is_empty(pass, pass.operands[i])) continue;
+    if (kept != i) pass.operands[kept] = pass.operands[i];
     ++kept;
   }
-  pass.stream_count = kept;
+  pass.operand_count = kept;
   if (kept == 0) return;
   if (device.device_type == kDLCPU) {
     cpu::run(pass, context);

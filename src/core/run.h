@@ -7,11 +7,11 @@
 
 namespace rk {
 
-// Drops empty streams, rejects outputs that overlap anything they must not, checks positions and
+// Drops empty operands, rejects outputs that overlap anything they must not, checks positions and
 // slots that are in host memory, and then runs. `context` may be null.
 void run(Pass& pass, DLDevice device, const rk_context* context);
 
-// Likewise for a gradient. Unlike a back end, this takes any norm, or none, on each stream.
+// Likewise for a gradient. Unlike a back end, this takes any norm, or none, on each operand.
 void run(const Backward& backward, DLDevice device, rk_workspace* workspace,
          const rk_context* context);
 

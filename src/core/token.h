@@ -53,7 +53,7 @@ struct Token {
   int32_t block = 0;            // a cache row starts at out.offset(block, slot, head)
   int32_t slot = 0;
   Action action = Action::kRotate;
-  bool cached = false;  // streams that go to a cache are written
+  bool cached = false;  // operands that go to a cache are written
   Fault fault;
 };
 

@@ -15,7 +15,7 @@ namespace {
 static_assert(WeightTotals::kPadding % kBlock == 0);
 
 struct Gradient {
-  const Stream& stream;
+  const Operand& operand;
   const Weights& weights;
   const View& upstream;
   const View& upstream_sum;
@@ -28,23 +28,23 @@ template <typename T, WeightKind kKind>
 HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool dense,
                                 const Rms& rms) {
   constexpr bool kRegular = Weigh<T, kKind>::kRegular;
-  const Stream& stream = gradient.stream;
+  const Operand& operand = gradient.operand;
   const auto products_of = [&](const Row& row) RK_INLINE_LAMBDA {
     return
-        [g = Line<T>{static_cast<T*>(row.from), tile.from_stride}, x = line_of<T>(stream.in, row),
+        [g = Line<T>{static_cast<T*>(row.from), tile.from_stride}, x = line_of<T>(operand.in, row),
          weigh = gradient.weights.of<T, kKind>(row)](int64_t i, auto extent)
             RK_INLINE_LAMBDA { return weigh(load(g, i, extent), i, extent) * load(x, i, extent); };
   };
   PerRow sums;
-  sum_rows<T, kRegular>(tile.rows, stream.width, dense, stream.norm.across_heads, products_of,
+  sum_rows<T, kRegular>(tile.rows, operand.width, dense, operand.norm.across_heads, products_of,
                         sums);
 
-  const float count = term_count(stream);
-  for_blocks<kRegular>(tile.rows, stream.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
+  const float count = term_count(operand);
+  for_blocks<kRegular>(tile.rows, operand.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
     const size_t index = &row - tile.rows.data();
     const Line<T> upstream{static_cast<T*>(row.from), tile.from_stride};
-    const Line<T> in = line_of<T>(stream.in, row);
-    const Line<T> out = line_of<T>(stream.out, row);
+    const Line<T> in = line_of<T>(operand.in, row);
+    const Line<T> out = line_of<T>(operand.out, row);
     const Line<T> added = line_of<T>(gradient.upstream_sum, row);
     const auto weigh = gradient.weights.of<T, kKind>(row);
     const WeightTotals& totals = gradient.totals;
@@ -71,15 +71,15 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
 
 // Makes the tile's `from` rows g: the upstream gradient, rotated back into `room` if need be.
 template <typename T>
-void take_upstream(const Stream& stream, const View& upstream, const Rotator& rotator, void* room,
+void take_upstream(const Operand& operand, const View& upstream, const Rotator& rotator, void* room,
                    Tile& tile) {
   for (Row& row : tile.rows) row.from = line_of<T>(upstream, row).data;
   tile.from_stride = upstream.channel;
-  if (!stream.rotate) return;
+  if (!operand.rotate) return;
   T* next = static_cast<T*>(room);
-  for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(stream.width));
+  for (Row& row : tile.rows) row.to = std::exchange(next, next + whole_blocks(operand.width));
   tile.to_stride = 1;
-  rotator.rotate(stream, tile);
+  rotator.rotate(operand, tile);
   tile.advance();
 }
 
@@ -93,27 +93,27 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
   Walk walk(pass, share, rotator.table_floats(), scratch);
   auto* room =
       scratch.take<float>(pass.rotation.pairs == 0 ? 0 : kTileRows * kMaxFusedBackwardWidth);
-  Weights weights[kMaxStreams];
-  for (int i = 0; i < pass.stream_count; ++i) {
-    weights[i] = {pass.streams[i], share, scratch};
+  Weights weights[kMaxOperands];
+  for (int i = 0; i < pass.operand_count; ++i) {
+    weights[i] = {pass.operands[i], share, scratch};
     if (totals[i].data != nullptr) std::fill(totals[i].at(index, 0), totals[i].at(index + 1, 0), 0);
   }
   for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
     rotator.prepare(places);
-    for (int i = 0; i < pass.stream_count; ++i) {
-      const Stream& stream = pass.streams[i];
+    for (int i = 0; i < pass.operand_count; ++i) {
+      const Operand& operand = pass.operands[i];
       const View& upstream = backward.upstream[i];
-      walk.begin(stream);
-      const Gradient gradient{stream,    weights[i], upstream, backward.upstream_sum,
+      walk.begin(operand);
+      const Gradient gradient{operand,   weights[i], upstream, backward.upstream_sum,
                               totals[i], index};
-      const bool dense = (stream.rotate || is_dense(upstream)) && is_dense(stream.in) &&
-                         is_dense(stream.out) && is_dense(backward.upstream_sum) &&
+      const bool dense = (operand.rotate || is_dense(upstream)) && is_dense(operand.in) &&
+                         is_dense(operand.out) && is_dense(backward.upstream_sum) &&
                          weights[i].dense();
       for (Tile tile; walk.next_tile(tile);) {
         Rms rms;
-        measure(stream, tile, rms);
+        measure(operand, tile, rms);
         with_type(pass.dtype(), [&]<typename T>(T) HWY_ATTR {
-          take_upstream<T>(stream, upstream, rotator, room, tile);
+          take_upstream<T>(operand, upstream, rotator, room, tile);
           weights[i].with_kind(dense, [&](auto kind) HWY_ATTR {
             differentiate<T, decltype(kind)::value>(gradient, tile, dense, rms);
           });
@@ -123,19 +123,19 @@ void run_backward_share(const Backward& backward, const Share& share, const Weig
   }
 }
 
-void store_weight_gradient(const Stream& stream, const View& gradient, const WeightTotals& totals,
+void store_weight_gradient(const Operand& operand, const View& gradient, const WeightTotals& totals,
                            int64_t shares) {
-  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+  with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
     for (int64_t head = 0; head < totals.heads; ++head) {
       float* sum = totals.at(0, head);
       for (int64_t share = 1; share < shares; ++share) {
         const float* total = totals.at(share, head);
-        for (int64_t i = 0; i < stream.width; i += kBlock) {
+        for (int64_t i = 0; i < operand.width; i += kBlock) {
           store(load(sum + i) + load(total + i), sum + i);
         }
       }
       const AnyLine out(gradient, head * gradient.head);
-      for_blocks<false>(stream.width, out.stride == 1,
+      for_blocks<false>(operand.width, out.stride == 1,
                         [&](int64_t i, auto extent)
                             RK_INLINE_LAMBDA { store<T>(load(sum + i), out, i, extent); });
     }

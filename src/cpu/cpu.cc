@@ -15,22 +15,23 @@ constexpr int64_t kBackwardShareBytes = 512 * kKi;
 constexpr int64_t kMostBackwardShares = 64;
 constexpr int64_t kMostTotalFloats = kKi * kKi;
 
-std::span<const Stream> streams_of(const Pass& pass) {
-  return {pass.streams, static_cast<size_t>(pass.stream_count)};
+std::span<const Operand> operands_of(const Pass& pass) {
+  return {pass.operands, static_cast<size_t>(pass.operand_count)};
 }
 
 int64_t input_bytes(const Pass& pass) {
   int64_t channels = 0;
-  for (const Stream& stream : streams_of(pass)) channels += int64_t{stream.heads} * stream.width;
-  return pass.batch * pass.tokens * channels * element_size(pass.streams[0].in);
+  for (const Operand& operand : operands_of(pass))
+    channels += int64_t{operand.heads} * operand.width;
+  return pass.batch * pass.tokens * channels * element_size(pass.operands[0].in);
 }
 
 // Heads are shared out only if there are too few tokens.
 int64_t head_parts(const Pass& pass, int64_t wanted) {
   int64_t heads = 1;
-  for (const Stream& stream : streams_of(pass)) {
-    if (stream.norm.across_heads) return 1;
-    heads = std::max<int64_t>(heads, stream.heads);
+  for (const Operand& operand : operands_of(pass)) {
+    if (operand.norm.across_heads) return 1;
+    heads = std::max<int64_t>(heads, operand.heads);
   }
   return std::min(heads, wanted);
 }
@@ -55,13 +56,13 @@ void run(const Backward& backward, const rk_context& context) {
   const int64_t tokens = pass.batch * pass.tokens;
   const int64_t bytes = 3 * input_bytes(pass);
 
-  WeightTotals totals[kMaxStreams];
+  WeightTotals totals[kMaxOperands];
   int64_t floats = 0;
-  for (int i = 0; i < pass.stream_count; ++i) {
+  for (int i = 0; i < pass.operand_count; ++i) {
     if (!backward.weight_gradient[i]) continue;
     constexpr int64_t kPadding = WeightTotals::kPadding;
-    totals[i].heads = backward.weight_gradient[i].head == 0 ? 1 : pass.streams[i].heads;
-    totals[i].width = (pass.streams[i].width + kPadding - 1) / kPadding * kPadding;
+    totals[i].heads = backward.weight_gradient[i].head == 0 ? 1 : pass.operands[i].heads;
+    totals[i].width = (pass.operands[i].width + kPadding - 1) / kPadding * kPadding;
     floats += totals[i].heads * totals[i].width;
   }
   const int64_t most =
@@ -82,9 +83,9 @@ void run(const Backward& backward, const rk_context& context) {
   });
   parallel_for(context, 1, [&](int64_t /*task*/) {
     const auto store = RK_PER_ISA(store_weight_gradient)[set];
-    for (int i = 0; i < pass.stream_count; ++i) {
+    for (int i = 0; i < pass.operand_count; ++i) {
       if (totals[i].heads != 0)
-        store(pass.streams[i], backward.weight_gradient[i], totals[i], shares);
+        store(pass.operands[i], backward.weight_gradient[i], totals[i], shares);
     }
   });
 }

@@ -308,8 +308,8 @@ HWY_INLINE Line<T> line_of(const View& view, const Row& row) {
 }
 
 // Room for a tile whose rows are each padded to whole blocks.
-inline int64_t tile_bytes(const Stream& stream) {
-  return tile_capacity(stream) * whole_blocks(stream.width) * element_size(stream.in);
+inline int64_t tile_bytes(const Operand& operand) {
+  return tile_capacity(operand) * whole_blocks(operand.width) * element_size(operand.in);
 }
 
 // True also of an absent view.

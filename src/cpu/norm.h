@@ -35,15 +35,15 @@ struct Weigh {
   }
 };
 
-// A stream's weights. Those that would need converting for every row are converted once.
+// An operand's weights. Those that would need converting for every row are converted once.
 class Weights {
  public:
   Weights() = default;
-  Weights(const Stream& stream, const Share& share, Scratch& scratch);
+  Weights(const Operand& operand, const Share& share, Scratch& scratch);
 
   bool dense() const { return prepared_ != nullptr || is_dense(norm_->weight); }
 
-  // Whether floats() may be used, in an fp32 stream.
+  // Whether floats() may be used, in an fp32 operand.
   bool plain() const { return kind_ == WeightKind::kPrepared || kind_ == WeightKind::kOfT; }
   HWY_INLINE Line<float> floats(const Row& row) const {
     if (prepared_ != nullptr) return {prepared_ + (row.head * head_stride_)};
@@ -79,9 +79,10 @@ class Weights {
   WeightKind kind_ = WeightKind::kNone;
 };
 
-// How many terms each of a stream's sums has.
-inline float term_count(const Stream& stream) {
-  return static_cast<float>(int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1));
+// How many terms each of an operand's sums has.
+inline float term_count(const Operand& operand) {
+  return static_cast<float>(int64_t{operand.width} *
+                            (operand.norm.across_heads ? operand.heads : 1));
 }
 
 struct Rms {
@@ -90,20 +91,20 @@ struct Rms {
 };
 
 // Of the tile's `from` rows.
-void measure(const Stream& stream, const Tile& tile, Rms& rms);
+void measure(const Operand& operand, const Tile& tile, Rms& rms);
 
-// The norm of one stream, whose tiles it is given in order.
+// The norm of one operand, whose tiles it is given in order.
 class Normaliser {
  public:
   Normaliser() = default;
-  Normaliser(const Stream& stream, const Share& share, Scratch& scratch)
-      : stream_(&stream), weights_(stream, share, scratch) {}
+  Normaliser(const Operand& operand, const Share& share, Scratch& scratch)
+      : operand_(&operand), weights_(operand, share, scratch) {}
 
   const Weights& weights() const { return weights_; }
   void run(const Extras& extras, Tile& tile);
 
  private:
-  const Stream* stream_ = nullptr;
+  const Operand* operand_ = nullptr;
   Weights weights_;
   Rms rms_;
   bool ahead_ = false;  // rms_ is already the next tile's

@@ -9,10 +9,10 @@ namespace {
 constexpr int64_t kMostPreparedWeights = 64 * kKi;
 
 // Turns the sums of squares in `rms.value` into the two results.
-void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
+void take_roots(const Operand& operand, int64_t rows, Rms& rms) {
   rms.inverse.reset(rms.value.shared());
-  const Vec count = hn::Set(kF32, term_count(stream));
-  const Vec eps = hn::Set(kF32, stream.norm.eps);
+  const Vec count = hn::Set(kF32, term_count(operand));
+  const Vec eps = hn::Set(kF32, operand.norm.eps);
   for (int64_t i = 0; i < (rms.value.shared() ? 1 : rows); i += kLanes) {
     const Vec root = hn::Sqrt((hn::LoadU(kF32, rms.value.data() + i) / count) + eps);
     hn::StoreU(root, kF32, rms.value.data() + i);
@@ -22,9 +22,9 @@ void take_roots(const Stream& stream, int64_t rows, Rms& rms) {
 
 // This stage only reads, so it fetches the rows that the next one writes.
 template <typename T, bool kRegular, typename ValueOf>
-HWY_NOINLINE void measure_values(const Stream& stream, const Tile& tile, bool dense,
+HWY_NOINLINE void measure_values(const Operand& operand, const Tile& tile, bool dense,
                                  const ValueOf value_of, Rms& rms) {
-  const bool fetch = worth_fetching(stream);
+  const bool fetch = worth_fetching(operand);
   const auto squares_of = [&](const Row& row) RK_INLINE_LAMBDA {
     return [value = value_of(row), to = fetch ? row.to : row.from](int64_t i, auto extent)
                RK_INLINE_LAMBDA {
@@ -33,9 +33,9 @@ HWY_NOINLINE void measure_values(const Stream& stream, const Tile& tile, bool de
                  return x * x;
                };
   };
-  sum_rows<T, kRegular>(tile.rows, stream.width, dense, stream.norm.across_heads, squares_of,
+  sum_rows<T, kRegular>(tile.rows, operand.width, dense, operand.norm.across_heads, squares_of,
                         rms.value);
-  take_roots(stream, std::ssize(tile.rows), rms);
+  take_roots(operand, std::ssize(tile.rows), rms);
 }
 
 // ---- Where a row's values come from ----
@@ -159,14 +159,14 @@ HWY_NOINLINE void scale_plain(int64_t width, auto divide, auto round, const Weig
 // Scales a wide row while it sums the next one, which reads and writes memory as steadily as a copy
 // does. `rms` moves on to that row.
 template <typename T, WeightKind kKind>
-HWY_NOINLINE void scale_and_measure(const Stream& stream, auto round, const Weights& weights,
+HWY_NOINLINE void scale_and_measure(const Operand& operand, auto round, const Weights& weights,
                                     const Tile& tile, Rms& rms) {
   const Row& row = tile.rows[0];
   const Line<T> next{static_cast<T*>(tile.later(row).from)};
   const Line<T> to{static_cast<T*>(row.to)};
   const auto scale = plain_scaler<T, kKind>(tile, row, rms, std::false_type{}, round, weights);
   WideSum sum;
-  sum.add_row<T, true>(stream.width, true, [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+  sum.add_row<T, true>(operand.width, true, [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
     prefetch_along(next, i);
     prefetch_along(to, i);
     const Block x = load(next, i, extent);
@@ -174,7 +174,7 @@ HWY_NOINLINE void scale_and_measure(const Stream& stream, auto round, const Weig
     return x * x;
   });
   hn::Store(hn::Set(kF32, sum.total()), kF32, rms.value.data());
-  take_roots(stream, 1, rms);
+  take_roots(operand, 1, rms);
 }
 
 bool is_dense(const Extras& extras) {
@@ -185,11 +185,11 @@ bool is_dense(const Extras& extras) {
 
 // Adds the residual again if there is one, and writes the extra outputs.
 template <typename T, WeightKind kKind>
-HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, bool dense,
+HWY_NOINLINE void scale_with_extras(const Operand& operand, const Extras& extras, bool dense,
                                     const Weights& weights, const Tile& tile, const Rms& rms) {
-  const DType dtype = is_compute_type(stream.out.dtype) ? stream.out.dtype : kDType<T>;
+  const DType dtype = is_compute_type(operand.out.dtype) ? operand.out.dtype : kDType<T>;
   constexpr bool kRegular = Weigh<T, kKind>::kRegular;
-  for_blocks<kRegular>(tile.rows, stream.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
+  for_blocks<kRegular>(tile.rows, operand.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
     const AnyLine to({.data = row.to, .channel = tile.to_stride, .dtype = dtype}, 0);
     const Line<float> widened = line_of<float>(extras.widened, row);
     const auto put = [to, widened](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
@@ -203,36 +203,36 @@ HWY_NOINLINE void scale_with_extras(const Stream& stream, const Extras& extras, 
       prefetch_along(widened, i);
       store(reorder<T, float>(v), widened, i, extent);
     };
-    return scaler(tile, row, rms, stream.norm.divide, stream.norm.round_before_weight,
+    return scaler(tile, row, rms, operand.norm.divide, operand.norm.round_before_weight,
                   Added<T>(row, tile.from_stride, extras, true), weights.of<T, kKind>(row), put);
   });
 }
 
 // Returns whether `rms` has moved on to the next tile.
 template <typename T>
-bool finish(const Stream& stream, const Extras& extras, const Weights& weights, const Tile& tile,
+bool finish(const Operand& operand, const Extras& extras, const Weights& weights, const Tile& tile,
             Rms& rms) {
   if (extras.inverse_rms) {
     for (size_t r = 0; r < (rms.inverse.shared() ? 1 : tile.rows.size()); ++r) {
       *line_of<float>(extras.inverse_rms, tile.rows[r]).data = rms.inverse[r];
     }
   }
-  const Norm& norm = stream.norm;
-  const bool converts = stream.out.dtype != kDType<T> && is_compute_type(stream.out.dtype);
+  const Norm& norm = operand.norm;
+  const bool converts = operand.out.dtype != kDType<T> && is_compute_type(operand.out.dtype);
   const bool dense = tile.dense() && weights.dense() && is_dense(extras);
   bool moved_on = false;
   weights.with_kind(dense && !converts, [&](auto kind) HWY_ATTR {
     constexpr WeightKind kKind = decltype(kind)::value;
     if (kKind == WeightKind::kAny || extras.residual || extras.widened) {
-      scale_with_extras<T, kKind>(stream, extras, dense, weights, tile, rms);
+      scale_with_extras<T, kKind>(operand, extras, dense, weights, tile, rms);
     } else if constexpr (kKind != WeightKind::kAny) {
       constexpr bool kRounds = !kIsFloat<T> && kKind != WeightKind::kNone;
       with_flag<kRounds>(norm.round_before_weight, [&](auto round) HWY_ATTR {
         moved_on =
-            tile.continues && stream.width > kNarrowWidth && tile.rows.size() == 1 && !norm.divide;
-        if (moved_on) return scale_and_measure<T, kKind>(stream, round, weights, tile, rms);
+            tile.continues && operand.width > kNarrowWidth && tile.rows.size() == 1 && !norm.divide;
+        if (moved_on) return scale_and_measure<T, kKind>(operand, round, weights, tile, rms);
         with_flag(norm.divide, [&](auto divide) HWY_ATTR {
-          scale_plain<T, kKind>(stream.width, divide, round, weights, tile, rms);
+          scale_plain<T, kKind>(operand.width, divide, round, weights, tile, rms);
         });
       });
     }
@@ -241,7 +241,7 @@ bool finish(const Stream& stream, const Extras& extras, const Weights& weights, 
 }
 
 template <typename T>
-void add_and_normalise(const Stream& stream, const Extras& extras, const Weights& weights,
+void add_and_normalise(const Operand& operand, const Extras& extras, const Weights& weights,
                        Tile& tile) {
   // If the stored sum is what gets normalised, the second reading can be of that alone. If not, it
   // may only be stored then, since it may overwrite one of its own terms.
@@ -251,41 +251,42 @@ void add_and_normalise(const Stream& stream, const Extras& extras, const Weights
   Rms rms;
   with_form(dense, [&](auto regular) HWY_ATTR {
     measure_values<T, regular>(
-        stream, tile, dense,
+        operand, tile, dense,
         [&](const Row& row) RK_INLINE_LAMBDA { return Added<T>(row, stride, extras, reread); },
         rms);
   });
   tile.continues = false;
   if (!reread) {
-    finish<T>(stream, extras, weights, tile, rms);
+    finish<T>(operand, extras, weights, tile, rms);
     return;
   }
   for (Row& row : tile.rows) row.from = line_of<T>(extras.sum, row).data;
   tile.from_stride = extras.sum.channel;
-  finish<T>(stream, {.widened = extras.widened, .inverse_rms = extras.inverse_rms}, weights, tile,
+  finish<T>(operand, {.widened = extras.widened, .inverse_rms = extras.inverse_rms}, weights, tile,
             rms);
 }
 
 }  // namespace
 
-Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : norm_(&stream.norm) {
-  const View& weight = stream.norm.weight;
-  if (!stream.norm || !weight) return;
-  const bool converts = weight.dtype != stream.in.dtype || !is_dense(weight) || norm_->unit_offset;
+Weights::Weights(const Operand& operand, const Share& share, Scratch& scratch)
+    : norm_(&operand.norm) {
+  const View& weight = operand.norm.weight;
+  if (!operand.norm || !weight) return;
+  const bool converts = weight.dtype != operand.in.dtype || !is_dense(weight) || norm_->unit_offset;
   kind_ = converts ? WeightKind::kAny : WeightKind::kOfT;
   if (weight.batch != 0 || weight.token != 0) return;
-  const int64_t heads = weight.head == 0 ? 1 : stream.heads;
-  const int64_t padded = whole_blocks(stream.width);
-  const int64_t uses = (share.tokens.end - share.tokens.begin) * (stream.heads / heads);
+  const int64_t heads = weight.head == 0 ? 1 : operand.heads;
+  const int64_t padded = whole_blocks(operand.width);
+  const int64_t uses = (share.tokens.end - share.tokens.begin) * (operand.heads / heads);
   const int64_t limit = converts ? kMostPreparedWeights : kNarrowWidth;
   if (uses < (converts ? 2 : 64) || heads * padded > limit) return;
 
   auto* prepared = scratch.take<float>(heads * padded);
-  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+  with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
     for (int64_t head = 0; head < heads; ++head) {
       const Weigh<T, WeightKind::kAny> weigh{
-          nullptr, {weight, head * weight.head}, stream.norm.unit_offset};
-      for_blocks<false>(stream.width, weight.channel == 1,
+          nullptr, {weight, head * weight.head}, operand.norm.unit_offset};
+      for_blocks<false>(operand.width, weight.channel == 1,
                         [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
                           store(weigh(splat(1), i, extent), prepared + (head * padded) + i);
                         });
@@ -296,24 +297,24 @@ Weights::Weights(const Stream& stream, const Share& share, Scratch& scratch) : n
   head_stride_ = heads == 1 ? 0 : padded;
 }
 
-void measure(const Stream& stream, const Tile& tile, Rms& rms) {
+void measure(const Operand& operand, const Tile& tile, Rms& rms) {
   const int64_t stride = tile.from_stride;
-  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
+  with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
     const auto value_of = [stride](const Row& row) RK_INLINE_LAMBDA {
       return Plain<T>{{static_cast<T*>(row.from), stride}};
     };
     with_form(stride == 1, [&](auto regular) HWY_ATTR {
-      measure_values<T, regular>(stream, tile, stride == 1, value_of, rms);
+      measure_values<T, regular>(operand, tile, stride == 1, value_of, rms);
     });
   });
 }
 
 void Normaliser::run(const Extras& extras, Tile& tile) {
-  const Stream& stream = *stream_;
-  with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
-    if (extras.residual) return add_and_normalise<T>(stream, extras, weights_, tile);
-    if (!ahead_) measure(stream, tile, rms_);
-    ahead_ = finish<T>(stream, extras, weights_, tile, rms_);
+  const Operand& operand = *operand_;
+  with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    if (extras.residual) return add_and_normalise<T>(operand, extras, weights_, tile);
+    if (!ahead_) measure(operand, tile, rms_);
+    ahead_ = finish<T>(operand, extras, weights_, tile, rms_);
   });
 }
 

@@ -41,17 +41,17 @@ HWY_INLINE void store_fp8(Block v, uint8_t* to) {
 }
 
 template <typename T, bool kRegular>
-HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
-  const auto* scales = static_cast<const float*>(stream.scale.data);
+HWY_NOINLINE void quantise(const Operand& operand, const Tile& tile, bool dense) {
+  const auto* scales = static_cast<const float*>(operand.scale.data);
   for (const Row& row : tile.rows) {
     const Token& token = row.place->token;
     const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
-    const Line<uint8_t> to{static_cast<uint8_t*>(stream.out.data) +
-                               stream.out.offset(token.block, token.slot, row.head),
-                           stream.out.channel};
-    const Block scale = splat(scales == nullptr ? 1 : scales[row.head * stream.scale.head]);
+    const Line<uint8_t> to{static_cast<uint8_t*>(operand.out.data) +
+                               operand.out.offset(token.block, token.slot, row.head),
+                           operand.out.channel};
+    const Block scale = splat(scales == nullptr ? 1 : scales[row.head * operand.scale.head]);
     const Row later = tile.later(row);
-    for_blocks<kRegular>(stream.width, dense,
+    for_blocks<kRegular>(operand.width, dense,
                          [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
                            prefetch<T>(later.from, i);
                            prefetch<uint8_t>(later.to, i);
@@ -69,27 +69,27 @@ HWY_NOINLINE void quantise(const Stream& stream, const Tile& tile, bool dense) {
 
 // A rotation from one unbroken fp32 array to another waits only for memory. On Zen 3 the hardware
 // prefetches that faster alone; the Xeons that run AVX-512 need the help.
-bool is_left_to_hardware(const Stream& stream) {
-  return HWY_TARGET == HWY_AVX2 && stream.in.dtype == DType::kFloat32 && !stream.norm &&
-         !stream.to_cache && stream.in.data != stream.out.data && stream.in.head == stream.width &&
-         stream.out.head == stream.width;
+bool is_left_to_hardware(const Operand& operand) {
+  return HWY_TARGET == HWY_AVX2 && operand.in.dtype == DType::kFloat32 && !operand.norm &&
+         !operand.to_cache && operand.in.data != operand.out.data &&
+         operand.in.head == operand.width && operand.out.head == operand.width;
 }
 
-class StreamStages {
+class OperandStages {
  public:
-  StreamStages() = default;
-  StreamStages(const Stream& stream, const Share& share, Scratch& scratch)
-      : stream_(&stream), norm_(stream, share, scratch) {
-    if (stream.out.dtype == DType::kFloat8E4M3FN && (stream.norm || stream.rotate)) {
-      between_ = scratch.take<std::byte>(tile_bytes(stream));
+  OperandStages() = default;
+  OperandStages(const Operand& operand, const Share& share, Scratch& scratch)
+      : operand_(&operand), norm_(operand, share, scratch) {
+    if (operand.out.dtype == DType::kFloat8E4M3FN && (operand.norm || operand.rotate)) {
+      between_ = scratch.take<std::byte>(tile_bytes(operand));
     }
   }
 
   void run(const Extras& extras, const Rotator& rotator, Tile& tile) {
-    const Stream& stream = *stream_;
-    if (is_left_to_hardware(stream)) tile.distance = 0;
+    const Operand& operand = *operand_;
+    if (is_left_to_hardware(operand)) tile.distance = 0;
     if (between_ != nullptr) {
-      const int64_t row_bytes = whole_blocks(stream.width) * element_size(stream.in);
+      const int64_t row_bytes = whole_blocks(operand.width) * element_size(operand.in);
       std::byte* next = between_;
       for (Row& row : tile.rows) row.to = std::exchange(next, next + row_bytes);
       tile.to_stride = 1;
@@ -99,26 +99,27 @@ class StreamStages {
       if (std::exchange(started, true)) tile.advance();
       return tile;
     };
-    const NormStage stage = stream.norm.stage;
-    if (rotator.can_normalise(stream, norm_.weights())) {
-      rotator.normalise_and_rotate(stream, norm_.weights(), next_stage());
+    const NormStage stage = operand.norm.stage;
+    if (rotator.can_normalise(operand, norm_.weights())) {
+      rotator.normalise_and_rotate(operand, norm_.weights(), next_stage());
     } else {
       if (stage == NormStage::kBeforeRotation) norm_.run(extras, next_stage());
-      if (stream.rotate) rotator.rotate(stream, next_stage());
+      if (operand.rotate) rotator.rotate(operand, next_stage());
     }
     if (stage == NormStage::kAfterRotation) norm_.run(extras, next_stage());
-    with_type(stream.in.dtype, [&]<typename T>(T) HWY_ATTR {
-      if (stream.out.dtype == DType::kFloat8E4M3FN) {
-        const bool dense = next_stage().from_stride == 1 && is_dense(stream.out);
-        with_form(dense, [&](auto regular) HWY_ATTR { quantise<T, regular>(stream, tile, dense); });
+    with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
+      if (operand.out.dtype == DType::kFloat8E4M3FN) {
+        const bool dense = next_stage().from_stride == 1 && is_dense(operand.out);
+        with_form(dense,
+                  [&](auto regular) HWY_ATTR { quantise<T, regular>(operand, tile, dense); });
       } else if (!started) {
-        copy_channels<T>(tile, 0, stream.width);
+        copy_channels<T>(tile, 0, operand.width);
       }
     });
   }
 
  private:
-  const Stream* stream_ = nullptr;
+  const Operand* operand_ = nullptr;
   Normaliser norm_;
   std::byte* between_ = nullptr;
 };
@@ -129,13 +130,13 @@ void run_share(const Pass& pass, const Share& share) {
   Scratch scratch;
   Rotator rotator(pass, scratch);
   Walk walk(pass, share, rotator.table_floats(), scratch);
-  StreamStages stages[kMaxStreams];
-  for (int i = 0; i < pass.stream_count; ++i)
-    std::construct_at(stages + i, pass.streams[i], share, scratch);
+  OperandStages stages[kMaxOperands];
+  for (int i = 0; i < pass.operand_count; ++i)
+    std::construct_at(stages + i, pass.operands[i], share, scratch);
   for (auto places = walk.next_tokens(); !places.empty(); places = walk.next_tokens()) {
     rotator.prepare(places);
-    for (int i = 0; i < pass.stream_count; ++i) {
-      walk.begin(pass.streams[i]);
+    for (int i = 0; i < pass.operand_count; ++i) {
+      walk.begin(pass.operands[i]);
       for (Tile tile; walk.next_tile(tile);) stages[i].run(pass.extras, rotator, tile);
     }
   }

@@ -23,11 +23,11 @@ class Rotator {
   int64_t table_floats() const;
   void prepare(std::span<const Place> places);
   // Also copies the channels that do not rotate.
-  void rotate(const Stream& stream, Tile& tile) const;
+  void rotate(const Operand& operand, Tile& tile) const;
 
   // In fp32 nothing is rounded between a norm and the rotation, so one sweep can scale and rotate.
-  bool can_normalise(const Stream& stream, const Weights& weights) const;
-  void normalise_and_rotate(const Stream& stream, const Weights& weights, const Tile& tile) const;
+  bool can_normalise(const Operand& operand, const Weights& weights) const;
+  void normalise_and_rotate(const Operand& operand, const Weights& weights, const Tile& tile) const;
 
  private:
   const Pass& pass_;

@@ -275,22 +275,22 @@ void rotate_all(const Rotation& rotation, const Tile& tile, const Channels& chan
 }
 
 template <typename T>
-void rotate_tile(const Rotation& rotation, const Stream& stream, Tile& tile, T* room,
+void rotate_tile(const Rotation& rotation, const Operand& operand, Tile& tile, T* room,
                  bool any_kept) {
-  const int64_t begin = stream.offset;
+  const int64_t begin = operand.offset;
   const int64_t end = begin + (int64_t{2} * rotation.pairs);
   Channels channels{begin, rotation.pairs, 0};
   if (room != nullptr || any_kept) {
     if (begin > 0) copy_channels<T>(tile, 0, begin);
-    if (end < stream.width) copy_channels<T>(tile, end, stream.width);
-  } else if (end - begin < stream.width && tile.rows[0].from != tile.rows[0].to) {
-    channels.width = stream.width;
+    if (end < operand.width) copy_channels<T>(tile, end, operand.width);
+  } else if (end - begin < operand.width && tile.rows[0].from != tile.rows[0].to) {
+    channels.width = operand.width;
   }
   if (room != nullptr) {
     for (Row& row : tile.rows) {
       const Line<T> from{static_cast<T*>(row.from), tile.from_stride};
       regroup(from + begin, room + begin, rotation.pairs, rotation.write_interleaved);
-      row.from = std::exchange(room, room + whole_blocks(stream.width));
+      row.from = std::exchange(room, room + whole_blocks(operand.width));
     }
     tile.from_stride = 1;
   }
@@ -310,9 +310,9 @@ void rotate_tile(const Rotation& rotation, const Stream& stream, Tile& tile, T* 
 Rotator::Rotator(const Pass& pass, Scratch& scratch) : pass_(pass) {
   const int pairs = pass.rotation.pairs;
   int64_t bytes = 0;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
-    if (regroups(pass, stream)) bytes = std::max(bytes, tile_bytes(stream));
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
+    if (regroups(pass, operand)) bytes = std::max(bytes, tile_bytes(operand));
   }
   if (bytes != 0) regrouped_ = scratch.take<std::byte>(bytes);
   if (pass.positions.axes > 1) {
@@ -339,25 +339,25 @@ void Rotator::prepare(std::span<const Place> places) {
   });
 }
 
-void Rotator::rotate(const Stream& stream, Tile& tile) const {
+void Rotator::rotate(const Operand& operand, Tile& tile) const {
   with_type(pass_.dtype(), [&]<typename T>(T) HWY_ATTR {
-    rotate_tile(pass_.rotation, stream, tile, static_cast<T*>(regrouped_), any_kept_);
+    rotate_tile(pass_.rotation, operand, tile, static_cast<T*>(regrouped_), any_kept_);
   });
 }
 
-bool Rotator::can_normalise(const Stream& stream, const Weights& weights) const {
+bool Rotator::can_normalise(const Operand& operand, const Weights& weights) const {
   const Extras& extras = pass_.extras;
-  return kHasRegular && stream.in.dtype == DType::kFloat32 &&
-         stream.norm.stage == NormStage::kBeforeRotation && stream.rotate &&
-         stream.width == 2 * pass_.rotation.pairs && !stream.norm.divide && weights.plain() &&
-         is_dense(stream.in) && is_dense(stream.out) && !extras.widened &&
-         !regroups(pass_, stream) && !any_kept_;
+  return kHasRegular && operand.in.dtype == DType::kFloat32 &&
+         operand.norm.stage == NormStage::kBeforeRotation && operand.rotate &&
+         operand.width == 2 * pass_.rotation.pairs && !operand.norm.divide && weights.plain() &&
+         is_dense(operand.in) && is_dense(operand.out) && !extras.widened &&
+         !regroups(pass_, operand) && !any_kept_;
 }
 
-void Rotator::normalise_and_rotate(const Stream& stream, const Weights& weights,
+void Rotator::normalise_and_rotate(const Operand& operand, const Weights& weights,
                                    const Tile& tile) const {
   Rms rms;
-  measure(stream, tile, rms);
+  measure(operand, tile, rms);
   const auto scale_of = [&](const Row& row) RK_INLINE_LAMBDA {
     return [inverse = splat(rms.inverse[&row - tile.rows.data()]), weight = weights.floats(row)](
                Block v, int64_t i, auto extent)

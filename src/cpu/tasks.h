@@ -26,7 +26,7 @@ struct WeightTotals {
 RK_DECLARE_PER_ISA(void run_share(const Pass& pass, const Share& share))
 RK_DECLARE_PER_ISA(void run_backward_share(const Backward& backward, const Share& share,
                                            const WeightTotals* totals, int64_t index))
-RK_DECLARE_PER_ISA(void store_weight_gradient(const Stream& stream, const View& gradient,
+RK_DECLARE_PER_ISA(void store_weight_gradient(const Operand& operand, const View& gradient,
                                               const WeightTotals& totals, int64_t shares))
 
 }  // namespace rk::cpu

@@ -22,9 +22,9 @@ void* element_at(const View& view, void* base, int64_t offset) {
 
 }  // namespace
 
-int64_t tile_capacity(const Stream& stream) {
-  if (stream.norm && stream.norm.across_heads) return stream.heads;
-  const int64_t row_bytes = stream.width * element_size(stream.in);
+int64_t tile_capacity(const Operand& operand) {
+  if (operand.norm && operand.norm.across_heads) return operand.heads;
+  const int64_t row_bytes = operand.width * element_size(operand.in);
   if (row_bytes * kTileRows <= kTileBytes) return kTileRows;
   return std::max<int64_t>(kTileBytes / row_bytes, 1);
 }
@@ -45,7 +45,8 @@ Walk::Walk(const Pass& pass, const Share& share, int64_t table_floats, Scratch& 
     std::construct_at(&room_[i], Place{.table = tables + (i * table_floats)});
   }
   int64_t rows = 0;
-  for (int i = 0; i < pass.stream_count; ++i) rows = std::max(rows, tile_capacity(pass.streams[i]));
+  for (int i = 0; i < pass.operand_count; ++i)
+    rows = std::max(rows, tile_capacity(pass.operands[i]));
   rows_ = scratch.take<Row>(2 * rows);
   other_rows_ = rows_ + rows;
   firsts_ = {scratch.take<Row>(places), 0};
@@ -68,15 +69,15 @@ std::span<const Place> Walk::next_tokens() {
   return places_;
 }
 
-void Walk::begin(const Stream& stream) {
-  const View in = stream.in;
-  const View out = stream.out;
-  const bool to_cache = stream.to_cache;
-  stream_ = &stream;
-  heads_ = part_of(stream.heads, share_.head_parts, share_.head_part);
-  capacity_ = tile_capacity(stream);
-  head_major_ = places_.size() > 1 && !stream.norm.across_heads &&
-                (stream.heads == 1 || std::abs(in.token) < std::abs(in.head));
+void Walk::begin(const Operand& operand) {
+  const View in = operand.in;
+  const View out = operand.out;
+  const bool to_cache = operand.to_cache;
+  operand_ = &operand;
+  heads_ = part_of(operand.heads, share_.head_parts, share_.head_part);
+  capacity_ = tile_capacity(operand);
+  head_major_ = places_.size() > 1 && !operand.norm.across_heads &&
+                (operand.heads == 1 || std::abs(in.token) < std::abs(in.head));
   token_ = 0;
   head_ = heads_.begin;
 
@@ -98,12 +99,12 @@ void Walk::begin(const Stream& stream) {
 bool Walk::next_tile(Tile& tile) {
   const int64_t count = upcoming_;
   if (count == 0) return false;
-  const View& in = stream_->in;
-  const View& out = stream_->out;
+  const View& in = operand_->in;
+  const View& out = operand_->out;
   tile = {{rows_, static_cast<size_t>(count)}, in.channel, out.channel};
   std::swap(rows_, other_rows_);
   int64_t later = upcoming_ = list(rows_);
-  if (!worth_fetching(*stream_)) return true;
+  if (!worth_fetching(*operand_)) return true;
   if (later == 0) {
     if (share_.tokens.begin == share_.tokens.end) return true;
     // The next tokens are not located yet, but most likely follow these.
@@ -112,7 +113,7 @@ bool Walk::next_tile(Tile& tile) {
     later = list(rows_);
     for (Row& row : std::span(rows_, later)) {
       row.from = element_at(in, row.from, std::ssize(places_) * in.token);
-      if (!stream_->to_cache) row.to = element_at(out, row.to, std::ssize(places_) * out.token);
+      if (!operand_->to_cache) row.to = element_at(out, row.to, std::ssize(places_) * out.token);
     }
   }
   for (int64_t i = later; i < count; ++i) rows_[i] = other_rows_[i];
@@ -122,9 +123,9 @@ bool Walk::next_tile(Tile& tile) {
 }
 
 int64_t Walk::list(Row* rows) {
-  const Stream& stream = *stream_;
-  const int64_t in_step = stream.in.head * element_size(stream.in);
-  const int64_t out_step = stream.out.head * element_size(stream.out);
+  const Operand& operand = *operand_;
+  const int64_t in_step = operand.in.head * element_size(operand.in);
+  const int64_t out_step = operand.out.head * element_size(operand.out);
   const auto row_of = [=](const Row first, int64_t head) {
     return Row{static_cast<char*>(first.from) + (head * in_step),
                static_cast<char*>(first.to) + (head * out_step), first.place, head};

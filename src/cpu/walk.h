@@ -1,5 +1,5 @@
 // The order in which one thread visits its share of a pass: a few tokens at a time, and for those,
-// each stream in tiles of rows that stay in the first-level cache from one stage to the next.
+// each operand in tiles of rows that stay in the first-level cache from one stage to the next.
 #pragma once
 
 #include <cstddef>
@@ -82,10 +82,10 @@ struct Tile {
 // The most rows in a tile, except that one whose norm is across heads is all heads of one token.
 inline constexpr int64_t kTileRows = 32;
 
-int64_t tile_capacity(const Stream& stream);
+int64_t tile_capacity(const Operand& operand);
 
 // A longer row would leave the cache again before its turn came.
-inline bool worth_fetching(const Stream& stream) { return stream.width <= 64 * kKi; }
+inline bool worth_fetching(const Operand& operand) { return operand.width <= 64 * kKi; }
 
 class Walk {
  public:
@@ -95,14 +95,14 @@ class Walk {
   // Moves on to the next few tokens. Empty at the end.
   std::span<const Place> next_tokens();
 
-  // Starts on one stream of those tokens.
-  void begin(const Stream& stream);
-  // Its rows go from the stream's `in` to its `out`. False at the end. The tile is not returned: a
+  // Starts on one operand of those tokens.
+  void begin(const Operand& operand);
+  // Its rows go from the operand's `in` to its `out`. False at the end. The tile is not returned: a
   // wide load of its narrow stores would wait for every store before them.
   bool next_tile(Tile& tile);
 
  private:
-  // Lists the stream's next rows, and returns their count.
+  // Lists the operand's next rows, and returns their count.
   int64_t list(Row* rows);
 
   const Pass& pass_;
@@ -114,8 +114,8 @@ class Walk {
   Row* rows_ = nullptr;  // one tile
   Row* other_rows_ = nullptr;
 
-  // The current stream. `firsts_` has the row of head 0 for each token that is written.
-  const Stream* stream_ = nullptr;
+  // The current operand. `firsts_` has the row of head 0 for each token that is written.
+  const Operand* operand_ = nullptr;
   std::span<Row> firsts_;
   Interval heads_;
   int64_t capacity_ = 0;

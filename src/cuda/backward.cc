@@ -13,16 +13,16 @@
 namespace rk::cuda {
 namespace {
 
-Kernel kernel_for(const Stream& stream) {
-  if (stream.rotate) return Kernel::kHeadsBackward;
-  if (stream.norm.across_heads || stream.width > kWidestHeldRow) {
+Kernel kernel_for(const Operand& operand) {
+  if (operand.rotate) return Kernel::kHeadsBackward;
+  if (operand.norm.across_heads || operand.width > kWidestHeldRow) {
     return Kernel::kLongNormBackward;
   }
-  return stream.width > kNarrowWidth ? Kernel::kWideNormBackward : Kernel::kNarrowNormBackward;
+  return operand.width > kNarrowWidth ? Kernel::kWideNormBackward : Kernel::kNarrowNormBackward;
 }
 
 bool has_weight_of_t(const Pass& pass) {
-  const View& weight = pass.streams[0].norm.weight;
+  const View& weight = pass.operands[0].norm.weight;
   return weight && weight.dtype == pass.dtype();
 }
 
@@ -38,18 +38,18 @@ int wide_row_items(const Pass& pass, int64_t items) {
 // One launch, and the sum of its partial weight gradients.
 class Part {
  public:
-  // Takes streams [first, first + count), which need one kernel.
+  // Takes operands [first, first + count), which need one kernel.
   Part(const Backward& backward, int first, int count) {
     Pass& pass = plan_.plan.pass = backward.pass;
-    pass.stream_count = count;
+    pass.operand_count = count;
     plan_.upstream_sum = backward.upstream_sum;
     for (int i = 0; i < count; ++i) {
-      pass.streams[i] = backward.pass.streams[first + i];
+      pass.operands[i] = backward.pass.operands[first + i];
       View& upstream = plan_.gradients[i].upstream = backward.upstream[first + i];
       View& result = reduction_.matrices[i].result = backward.weight_gradient[first + i];
-      merge_heads(pass.streams[i], {&upstream, &result, &plan_.upstream_sum});
+      merge_heads(pass.operands[i], {&upstream, &result, &plan_.upstream_sum});
     }
-    variant_.kernel = kernel_for(pass.streams[0]);
+    variant_.kernel = kernel_for(pass.operands[0]);
     lay_out_channels(plan_.plan);
     deal();
   }
@@ -63,7 +63,7 @@ class Part {
   void run(float* workspace, int device, const rk_context& context, FaultRecord* faults) {
     const Pass& pass = plan_.plan.pass;
     plan_.plan.faults = faults;
-    for (int i = 0; i < pass.stream_count; ++i) {
+    for (int i = 0; i < pass.operand_count; ++i) {
       Reduction::Matrix& matrix = reduction_.matrices[i];
       if (!matrix.result) continue;
       matrix.partials = plan_.gradients[i].partials = workspace;
@@ -75,7 +75,7 @@ class Part {
     variant_.staged = !folds_directly(pass);
     variant_.mode = pass.positions.axes > 1 ? Mode::kExtra : Mode::kPlain;
     launch(find_kernel(pass.dtype(), variant_), geometry_, &plan_, device, context);
-    reduce(reduction_, pass.stream_count, device, context);
+    reduce(reduction_, pass.operand_count, device, context);
   }
 
   static void reduce(const Reduction& reduction, int count, int device, const rk_context& context) {
@@ -99,8 +99,8 @@ class Part {
     const Pass& pass = plan_.plan.pass;
     const int chunk = chunk_size(pass);
     bool aligned = is_aligned(plan_.upstream_sum, chunk);
-    for (int i = 0; i < pass.stream_count; ++i) {
-      aligned = aligned && is_aligned(pass, pass.streams[i], chunk) &&
+    for (int i = 0; i < pass.operand_count; ++i) {
+      aligned = aligned && is_aligned(pass, pass.operands[i], chunk) &&
                 is_aligned(plan_.gradients[i].upstream, chunk);
     }
     return aligned;
@@ -119,14 +119,14 @@ class Part {
     Digester digester(plan_.plan, chunk_size(pass));
     plan_.tokens = digester.tokens();
     plan_.sum_steps = digester.steps(plan_.upstream_sum, 0);
-    for (int i = 0; i < pass.stream_count; ++i) {
-      const Stream& stream = pass.streams[i];
+    for (int i = 0; i < pass.operand_count; ++i) {
+      const Operand& operand = pass.operands[i];
       GradientLayout& gradient = plan_.gradients[i];
-      if (gradient.token_slots == 0 || regroups(pass, stream) ||
-          !is_aligned(stream.norm.weight, chunk_size(pass))) {
+      if (gradient.token_slots == 0 || regroups(pass, operand) ||
+          !is_aligned(operand.norm.weight, chunk_size(pass))) {
         return false;
       }
-      plan_.streams[i] = digester.stream(i);
+      plan_.operands[i] = digester.operand(i);
       gradient.upstream_steps = digester.steps(gradient.upstream, i);
     }
     return digester.fits();
@@ -139,7 +139,7 @@ class Part {
 
   void deal() {
     const Plan& plan = plan_.plan;
-    const int count = plan.pass.stream_count;
+    const int count = plan.pass.operand_count;
     const int64_t token_items = total_items(plan) / plan.total;
     int64_t widest = widest_row(plan);
     if (variant_.kernel == Kernel::kWideNormBackward) {
@@ -150,33 +150,33 @@ class Part {
     geometry_.grid = dim3(0);
     geometry_.threads = takes_one_row() ? whole_warps(std::min<int64_t>(widest, kMaxRowThreads))
                                         : block_threads(widest);
-    for (int i = 0; i < count; ++i) deal_stream(i, token_items);
+    for (int i = 0; i < count; ++i) deal_operand(i, token_items);
   }
 
-  void deal_stream(int i, int64_t token_items) {
+  void deal_operand(int i, int64_t token_items) {
     const Plan& plan = plan_.plan;
-    const Stream& stream = plan.pass.streams[i];
+    const Operand& operand = plan.pass.operands[i];
     Layout& layout = plan_.plan.layouts[i];
     GradientLayout& gradient = plan_.gradients[i];
     Reduction::Matrix& matrix = reduction_.matrices[i];
     const int64_t threads = geometry_.threads;
 
-    const bool across = stream.norm.across_heads;
-    gradient.per_head = across || stream.norm.weight.head != 0 || matrix.result.head != 0;
-    layout.row_threads = Divisor::of(takes_one_row() ? threads : row_threads(stream, layout));
+    const bool across = operand.norm.across_heads;
+    gradient.per_head = across || operand.norm.weight.head != 0 || matrix.result.head != 0;
+    layout.row_threads = Divisor::of(takes_one_row() ? threads : row_threads(operand, layout));
     layout.rows = layout.row_threads.divide(threads).quotient;
-    set_run(layout, stream.heads, across ? stream.heads : 1);
+    set_run(layout, operand.heads, across ? operand.heads : 1);
     const size_t shared =
-        variant_.kernel == Kernel::kLongNormBackward   ? use_row_sums(stream, layout, 2)
+        variant_.kernel == Kernel::kLongNormBackward   ? use_row_sums(operand, layout, 2)
         : variant_.kernel == Kernel::kWideNormBackward ? use_segment_sums(layout, 2)
                                                        : use_stage(layout, 2);
     geometry_.shared_bytes = std::max(geometry_.shared_bytes, shared);
     const int64_t groups = layout.groups.value;
     gradient.tasks = countable(plan.total * groups);
 
-    // The stream's share of the wave, trimmed so that every slot takes as many tasks.
+    // The operand's share of the wave, trimmed so that every slot takes as many tasks.
     const int64_t wave = tuning::kWaveMultiprocessors * (tuning::kBackwardThreads / threads);
-    const int64_t share = wave * stream.heads * layout.items.value / token_items;
+    const int64_t share = wave * operand.heads * layout.items.value / token_items;
     const int64_t most = std::max<int64_t>(share, 1) * layout.rows;
     const auto trimmed = [](int64_t count, int64_t limit) {
       return ceil_div(count, ceil_div(count, limit));
@@ -193,9 +193,9 @@ class Part {
 
     if (!matrix.result) return;
     const int64_t heads_written = gradient.per_head ? int64_t{gradient.slots} * layout.run : blocks;
-    const int heads = matrix.result.head != 0 ? stream.heads : 1;
-    matrix.width = Divisor::of(stream.width);
-    matrix.columns = heads * stream.width;
+    const int heads = matrix.result.head != 0 ? operand.heads : 1;
+    matrix.width = Divisor::of(operand.width);
+    matrix.columns = heads * operand.width;
     matrix.rows = static_cast<int>(countable(heads_written / heads));
   }
 
@@ -205,30 +205,30 @@ class Part {
   Reduction reduction_;
 };
 
-// Streams that rotate share a launch. The others each have their own.
+// Operands that rotate share a launch. The others each have their own.
 template <typename Visit>
 void for_each_part(const Backward& backward, const Visit& visit) {
-  const int streams = backward.pass.stream_count;
-  const int count = backward.pass.streams[0].rotate ? streams : 1;
-  for (int first = 0; first < streams; first += count) visit(Part(backward, first, count));
+  const int operands = backward.pass.operand_count;
+  const int count = backward.pass.operands[0].rotate ? operands : 1;
+  for (int first = 0; first < operands; first += count) visit(Part(backward, first, count));
 }
 
 }  // namespace
 
-bool fuses_gradient(const Pass& pass, const Stream& stream) {
+bool fuses_gradient(const Pass& pass, const Operand& operand) {
   constexpr int kLongestRow = 5120 + 512;  // whose two sums fit in shared memory
   const int chunk = chunk_size(pass);
   // Whole chunks with ragged halves: two fast kernels beat a slow one, unless launches are what
   // counts.
-  const int64_t elements = pass.batch * pass.tokens * stream.heads * stream.width;
-  if (stream.width % chunk == 0 && !is_cut_at(pass, stream, chunk) &&
+  const int64_t elements = pass.batch * pass.tokens * operand.heads * operand.width;
+  if (operand.width % chunk == 0 && !is_cut_at(pass, operand, chunk) &&
       elements * size_of(pass.dtype()) > tuning::kLargeBytes) {
     return false;
   }
   Layout layout;
-  cut_items(pass, stream, chunk, layout);
-  return row_threads(stream, layout) <= kMaxRowThreads &&
-         int64_t{stream.width} * (stream.norm.across_heads ? stream.heads : 1) <= kLongestRow;
+  cut_items(pass, operand, chunk, layout);
+  return row_threads(operand, layout) <= kMaxRowThreads &&
+         int64_t{operand.width} * (operand.norm.across_heads ? operand.heads : 1) <= kLongestRow;
 }
 
 size_t workspace_bytes(const Backward& backward) {

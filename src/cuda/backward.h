@@ -22,11 +22,11 @@ struct GradientLayout {
 struct BackwardPlan {
   // With the Steps of the gradients, only for DirectRows.
   DirectTokens tokens;
-  DirectStream streams[kMaxStreams];
+  DirectOperand operands[kMaxOperands];
   Steps sum_steps;
 
   View upstream_sum;
-  GradientLayout gradients[kMaxStreams];
+  GradientLayout gradients[kMaxOperands];
   Plan plan;
 };
 
@@ -42,7 +42,7 @@ struct Reduction {
   static constexpr int kColumns = 8;  // of a block: one 32-byte sector
   static constexpr int kWideColumns = 64;
 
-  Matrix matrices[kMaxStreams];  // one for each blockIdx.y
+  Matrix matrices[kMaxOperands];  // one for each blockIdx.y
 };
 
 }  // namespace rk::cuda

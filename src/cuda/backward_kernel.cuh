@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   constexpr bool kAligned = Rows::kAligned;
   constexpr bool kWide = std::is_same_v<Sums, SegmentSums<2>>;
   constexpr bool kStaged = !kWide && !std::is_same_v<Sums, DirectSums<2>>;
-  const int which = Rows::kRotates ? stream_of_block(backward.plan) : 0;
+  const int which = Rows::kRotates ? operand_of_block(backward.plan) : 0;
   const Layout& layout = backward.plan.layouts[which];
   const GradientLayout& gradient = backward.gradients[which];
   const int width = layout.width.value;

@@ -14,7 +14,7 @@ namespace rk::cuda {
 
 // Where a thread works. A slot takes every `slots`-th task, which is a row of the norm.
 struct Seat {
-  int stream;
+  int operand;
   uint32_t slot;
   int heads_before;  // in its row
   int index;         // of its item
@@ -31,17 +31,17 @@ class AnyRows {
   RK_DEVICE AnyRows(const BackwardPlan& backward, const Seat& seat)
       : backward_(backward),
         plan_(backward.plan),
-        stream_(plan_.pass.streams[seat.stream]),
-        layout_(plan_.layouts[seat.stream]),
-        gradient_(backward.gradients[seat.stream]),
+        operand_(plan_.pass.operands[seat.operand]),
+        layout_(plan_.layouts[seat.operand]),
+        gradient_(backward.gradients[seat.operand]),
         seat_(seat),
         number_(seat.slot),
         next_(plan_, layout_, 0, number_, seat.taken) {
     if constexpr (kRotates) {
-      item_ = item_at<T, false>(plan_.pass.rotation, stream_, layout_, seat.index);
+      item_ = item_at<T, false>(plan_.pass.rotation, operand_, layout_, seat.index);
     } else {
-      item_.in = item_.out = kWide ? segment_spans<T>(seat.index, stream_.width)
-                                   : plain_spans<T>(layout_, seat.index, stream_.width);
+      item_.in = item_.out = kWide ? segment_spans<T>(seat.index, operand_.width)
+                                   : plain_spans<T>(layout_, seat.index, operand_.width);
     }
   }
 
@@ -50,7 +50,7 @@ class AnyRows {
   RK_DEVICE void start() {}
 
   RK_DEVICE Two<Values<T>> weights(int further = 0) const {
-    const Norm& norm = stream_.norm;
+    const Norm& norm = operand_.norm;
     const int64_t row =
         (layout_.groups.divide(seat_.slot).remainder + seat_.heads_before) * norm.weight.head;
     return WeightsRead<T>(norm.weight, row, moved(spans(), further, further),
@@ -59,7 +59,7 @@ class AnyRows {
   }
 
   RK_DEVICE Two<Chunk> x(int further) const {
-    return cursor(stream_.in, next_, spans(), further).load();
+    return cursor(operand_.in, next_, spans(), further).load();
   }
   RK_DEVICE Two<Chunk> g(int further) const {
     return cursor(gradient_.upstream, next_, item_.in, further).load();
@@ -73,7 +73,7 @@ class AnyRows {
 
   RK_DEVICE void prefetch(int further) const {
     if (!next_.live) return;
-    cursor(stream_.in, next_, spans(), further).prefetch();
+    cursor(operand_.in, next_, spans(), further).prefetch();
     cursor(gradient_.upstream, next_, item_.in, further).prefetch();
   }
 
@@ -93,7 +93,7 @@ class AnyRows {
     return cursor(backward_.upstream_sum, task_, spans(), further).load();
   }
   RK_DEVICE void store(int further, const Two<Chunk>& dx) const {
-    cursor(stream_.out, task_, spans(), further).store(dx);
+    cursor(operand_.out, task_, spans(), further).store(dx);
   }
 
  private:
@@ -104,7 +104,7 @@ class AnyRows {
 
   const BackwardPlan& backward_;
   const Plan& plan_;
-  const Stream& stream_;
+  const Operand& operand_;
   const Layout& layout_;
   const GradientLayout& gradient_;
   const Seat& seat_;
@@ -114,7 +114,7 @@ class AnyRows {
   Task task_;
 };
 
-// For digested streams, whose channels stay in place. A thread keeps to one head, and reads each
+// For digested operands, whose channels stay in place. A thread keeps to one head, and reads each
 // token's position and table entries during the token before. Table is void if nothing rotates.
 template <typename T, typename Table, bool kWide = false, bool kAxes = false>
 class DirectRows {
@@ -125,25 +125,25 @@ class DirectRows {
   RK_DEVICE DirectRows(const BackwardPlan& backward, const Seat& seat)
       : backward_(backward),
         plan_(backward.plan),
-        stream_(backward.streams[seat.stream]),
-        gradient_(backward.gradients[seat.stream]),
-        weight_dtype_(plan_.pass.streams[seat.stream].norm.weight.dtype),
+        operand_(backward.operands[seat.operand]),
+        gradient_(backward.gradients[seat.operand]),
+        weight_dtype_(plan_.pass.operands[seat.operand].norm.weight.dtype),
         index_(kWide ? seat.index : kept(seat.index)) {
-    const auto [token, group] = stream_.groups.divide(seat.slot);
+    const auto [token, group] = operand_.groups.divide(seat.slot);
     const int head = group + seat.heads_before;
-    spans_ = kWide ? segment_spans<T>(index_, stream_.chunks * kChunk<T>)
-                   : spans_of<T>(direct_chunks(stream_, index_));
+    spans_ = kWide ? segment_spans<T>(index_, operand_.chunks * kChunk<T>)
+                   : spans_of<T>(direct_chunks(operand_, index_));
     // A wide row's addresses are the same for the whole block, and so need no thread's registers.
     const int chunk = kWide ? 0 : spans_[0].first / kChunk<T>;
     const auto start = [&](void* data, const Steps& steps) {
       char* address = stepped(static_cast<char*>(data), (head * steps.head) + chunk, kChunkBytes);
       return kWide ? address : pinned(address);
     };
-    x_ = start(const_cast<char*>(stream_.in), stream_.in_steps);
+    x_ = start(const_cast<char*>(operand_.in), operand_.in_steps);
     g_ = start(gradient_.upstream.data, gradient_.upstream_steps);
-    out_ = start(stream_.out, stream_.out_steps);
+    out_ = start(operand_.out, operand_.out_steps);
     sum_ = start(backward.upstream_sum.data, backward.sum_steps);
-    weight_ = stepped(stream_.weight, (head * stream_.weight_step) + chunk,
+    weight_ = stepped(operand_.weight, (head * operand_.weight_step) + chunk,
                       kChunk<T> * Format{weight_dtype_}.size());
     if (!kWide) gap_ = kept(spans_[1].first - spans_[0].first);
     if (kRotates) leads_ = kept(head | index_) == 0;
@@ -161,7 +161,7 @@ class DirectRows {
 
   RK_DEVICE Two<Values<T>> weights() const {
     const Format format = {weight_dtype_, true, true};
-    const Settings& settings = stream_.settings;
+    const Settings& settings = operand_.settings;
     if (!settings.has(Option::kWeighted)) return {filled<kChunk<T>>(1), filled<kChunk<T>>(1)};
     const auto chunk = [&](int i) {
       return read_factors<T>(weight_ + (channel(i) * format.size()), 1, spans_[i].count, format)
@@ -172,16 +172,16 @@ class DirectRows {
 
   // Only if there is a weight of T.
   RK_DEVICE Two<Values<T>> weights(int further) const {
-    return with_offset(stream_.settings, unpack_both<T>(load(weight_, further)));
+    return with_offset(operand_.settings, unpack_both<T>(load(weight_, further)));
   }
 
-  RK_DEVICE Two<Chunk> x(int further) const { return load(at(x_, stream_.in_steps), further); }
+  RK_DEVICE Two<Chunk> x(int further) const { return load(at(x_, operand_.in_steps), further); }
   RK_DEVICE Two<Chunk> g(int further) const {
     return load(at(g_, gradient_.upstream_steps), further);
   }
 
   RK_DEVICE void advance() {
-    out_steps_ = step_to(stream_.out_steps, b_, s_);
+    out_steps_ = step_to(operand_.out_steps, b_, s_);
     sum_steps_ = step_to(backward_.sum_steps, b_, s_);
     token_ = min(token_ + gradient_.token_slots, plan_.total);
     locate();
@@ -193,17 +193,17 @@ class DirectRows {
     const auto ask = [&](const char* row) {
       for_chunks(further, [&](int, int bytes) { prefetch_at(row + bytes); });
     };
-    ask(at(x_, stream_.in_steps));
+    ask(at(x_, operand_.in_steps));
     ask(at(g_, gradient_.upstream_steps));
     if (!kRotates && backward_.upstream_sum) ask(at(sum_, backward_.sum_steps));
   }
 
   RK_DEVICE Two<Chunk> rotated(const Two<Chunk>& g) const {
-    if (index_ >= stream_.rotated_items) return g;
-    const Rotor<T, Tables::kAny> rotor(stream_.settings, action_,
+    if (index_ >= operand_.rotated_items) return g;
+    const Rotor<T, Tables::kAny> rotor(operand_.settings, action_,
                                        {angles_[0].values(kDType<Table>)},
                                        {angles_[1].values(kDType<Table>)});
-    return rotor(stream_.settings, g);
+    return rotor(operand_.settings, g);
   }
 
   RK_DEVICE void read_table() {
@@ -211,7 +211,7 @@ class DirectRows {
       const DirectTokens& tokens = backward_.tokens;
       const Place place = token_read_.place(plan_, b_, s_, token_, leads_ && live());
       action_ = place.action;
-      if (index_ >= stream_.rotated_items || action_ != Action::kRotate) return;
+      if (index_ >= operand_.rotated_items || action_ != Action::kRotate) return;
       angles_ = read_angles<T, Table, kAxes>(
           tokens, plan_.pass.positions, step_to(tokens.table_steps, b_, 0, index_), index_, place);
     }
@@ -265,7 +265,7 @@ class DirectRows {
 
   const BackwardPlan& backward_;
   const Plan& plan_;
-  const DirectStream& stream_;
+  const DirectOperand& operand_;
   const GradientLayout& gradient_;
   DType weight_dtype_;
   int index_;

@@ -14,7 +14,7 @@ inline constexpr bool kBuilt = RK_WITH_CUDA != 0;
 
 // Defined only where kBuilt holds: call them under `if constexpr`.
 void run(const Pass& pass, int device, const rk_context& context);
-bool fuses_gradient(const Pass& pass, const Stream& stream);
+bool fuses_gradient(const Pass& pass, const Operand& operand);
 size_t workspace_bytes(const Backward& backward);
 void run(const Backward& backward, void* workspace, int device, const rk_context& context);
 

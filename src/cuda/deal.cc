@@ -10,16 +10,16 @@ namespace {
 
 constexpr int kSharedFloats = 12 << 10;  // of a block; more would need opting in
 
-bool needs_whole_rows(const Pass& pass, const Stream& stream) {
-  return stream.norm || regroups(pass, stream);
+bool needs_whole_rows(const Pass& pass, const Operand& operand) {
+  return operand.norm || regroups(pass, operand);
 }
 
 }  // namespace
 
 int64_t total_items(const Plan& plan) {
   int64_t items = 0;
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    items += int64_t{plan.total} * plan.pass.streams[i].heads * plan.layouts[i].items.value;
+  for (int i = 0; i < plan.pass.operand_count; ++i) {
+    items += int64_t{plan.total} * plan.pass.operands[i].heads * plan.layouts[i].items.value;
   }
   return items;
 }
@@ -70,10 +70,10 @@ size_t use_segment_sums(Layout& layout, int sums) {
   return sizeof(float) * 2 * sums * layout.pitch;
 }
 
-size_t use_row_sums(const Stream& stream, Layout& layout, int sums) {
+size_t use_row_sums(const Operand& operand, Layout& layout, int sums) {
   // Otherwise the terms are read one by one.
   layout.vector_weight &= layout.whole_chunks;
-  set_run(layout, stream.heads, stream.norm && !stream.norm.across_heads ? 1 : stream.heads);
+  set_run(layout, operand.heads, operand.norm && !operand.norm.across_heads ? 1 : operand.heads);
   return sizeof(float) * 2 * sums * kPartials;
 }
 
@@ -103,10 +103,10 @@ void spread_evenly(Geometry& geometry, int device) {
 
 int64_t widest_row(const Plan& plan) {
   int64_t widest = 1;
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    const Stream& stream = plan.pass.streams[i];
-    if (needs_whole_rows(plan.pass, stream))
-      widest = std::max(widest, row_threads(stream, plan.layouts[i]));
+  for (int i = 0; i < plan.pass.operand_count; ++i) {
+    const Operand& operand = plan.pass.operands[i];
+    if (needs_whole_rows(plan.pass, operand))
+      widest = std::max(widest, row_threads(operand, plan.layouts[i]));
   }
   return widest;
 }
@@ -114,27 +114,27 @@ int64_t widest_row(const Plan& plan) {
 Geometry deal_heads(Plan& plan, int64_t longest, int staged, bool every_weight) {
   const Pass& pass = plan.pass;
   int64_t widest = 1;
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
     Layout& layout = plan.layouts[i];
     const bool one_head =
-        !every_weight && (stream.norm.across_heads || stream.norm.weight.head != 0);
-    set_run(layout, stream.heads, one_head ? 1 : longest);
+        !every_weight && (operand.norm.across_heads || operand.norm.weight.head != 0);
+    set_run(layout, operand.heads, one_head ? 1 : longest);
     const uint32_t row_items =
-        layout.items.value * (stream.norm.across_heads ? layout.groups.value : 1);
+        layout.items.value * (operand.norm.across_heads ? layout.groups.value : 1);
     layout.row_threads = Divisor::of(row_items);
-    if (needs_whole_rows(pass, stream))
+    if (needs_whole_rows(pass, operand))
       widest = std::max<int64_t>(widest, layout.row_threads.value);
   }
   const int threads = block_threads(widest);
   Geometry geometry = {dim3(0, ceil_div(plan.total, plan.slab))};
-  for (int i = 0; i < pass.stream_count; ++i) {
-    const Stream& stream = pass.streams[i];
+  for (int i = 0; i < pass.operand_count; ++i) {
+    const Operand& operand = pass.operands[i];
     Layout& layout = plan.layouts[i];
     layout.threads = threads;
-    if (staged > 0 && needs_whole_rows(pass, stream)) {
+    if (staged > 0 && needs_whole_rows(pass, operand)) {
       layout.rows = layout.row_threads.divide(threads).quotient;
-      if (stream.norm)
+      if (operand.norm)
         geometry.shared_bytes = std::max(geometry.shared_bytes, use_stage(layout, staged));
       layout.threads = layout.rows * static_cast<int>(layout.row_threads.value);
     }

@@ -9,7 +9,7 @@
 
 namespace rk::cuda {
 
-// The items of all streams and tokens.
+// The items of all operands and tokens.
 int64_t total_items(const Plan& plan);
 
 // Whether there is work enough for threads to take two items each.
@@ -22,12 +22,12 @@ void set_run(Layout& layout, int heads, int64_t longest);
 // row, and return the bytes of shared memory. The first takes as many of `layout.rows` as fit.
 size_t use_stage(Layout& layout, int sums);
 size_t use_segment_sums(Layout& layout, int sums);
-size_t use_row_sums(const Stream& stream, Layout& layout, int sums);
+size_t use_row_sums(const Operand& operand, Layout& layout, int sums);
 
 // The threads of a block that holds whole rows of `row_threads`, at most kMaxRowThreads.
 int block_threads(int64_t row_threads);
 
-// Gives the stream the next `count` blocks of the grid.
+// Gives the operand the next `count` blocks of the grid.
 void add_blocks(Layout& layout, int64_t count, Geometry& geometry);
 
 // A kernel that starts while another still runs gets whatever room is free, and one that half fills

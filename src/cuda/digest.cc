@@ -27,8 +27,8 @@ Steps Digester::narrow(const View& view, int64_t batch, int64_t tokens, int64_t 
           static_cast<int32_t>(scaled(view.head))};
 }
 
-Steps Digester::steps(const View& view, int stream_index) {
-  return narrow(view, pass_.batch, pass_.tokens, pass_.streams[stream_index].heads, shift_);
+Steps Digester::steps(const View& view, int operand_index) {
+  return narrow(view, pass_.batch, pass_.tokens, pass_.operands[operand_index].heads, shift_);
 }
 
 DirectTokens Digester::tokens() {
@@ -54,34 +54,35 @@ DirectTokens Digester::tokens() {
   };
 }
 
-DirectStream Digester::stream(int index, bool shifted) {
-  const Stream& stream = pass_.streams[index];
+DirectOperand Digester::operand(int index, bool shifted) {
+  const Operand& operand = pass_.operands[index];
   const Layout& layout = plan_.layouts[index];
   const Slots& slots = pass_.slots;
-  const bool paged = stream.to_cache && !slots.dense;
+  const bool paged = operand.to_cache && !slots.dense;
   const int64_t out_batch = paged ? slots.capacity / slots.block_size : pass_.batch;
-  const int64_t out_tokens = paged             ? slots.block_size
-                             : stream.to_cache ? slots.capacity
-                                               : pass_.tokens;
+  const int64_t out_tokens = paged              ? slots.block_size
+                             : operand.to_cache ? slots.capacity
+                                                : pass_.tokens;
   return {
       .first_block = layout.first_block,
       .threads = static_cast<uint32_t>(layout.threads),
       .items = layout.items,
       .groups = layout.groups,
-      .heads = stream.heads,
+      .heads = operand.heads,
       .rotated_items = layout.rotated_items,
       .plain_items = layout.plain_items,
       .leading_chunks = layout.leading_chunks,
-      .chunks = stream.width >> shift_,
-      .in_steps = narrow(stream.in, pass_.batch, pass_.tokens, stream.heads, shifted ? 0 : shift_),
-      .out_steps = narrow(stream.out, out_batch, out_tokens, stream.heads, shift_),
+      .chunks = operand.width >> shift_,
+      .in_steps =
+          narrow(operand.in, pass_.batch, pass_.tokens, operand.heads, shifted ? 0 : shift_),
+      .out_steps = narrow(operand.out, out_batch, out_tokens, operand.heads, shift_),
       .settings = layout.settings,
-      .weight_step = narrow(stream.norm.weight, 1, 1, stream.heads, shift_).head,
-      .scale_step = narrow(stream.scale, 1, 1, stream.heads, 0).head,
-      .in = static_cast<const char*>(stream.in.data),
-      .out = static_cast<char*>(stream.out.data),
-      .weight = static_cast<const char*>(stream.norm.weight.data),
-      .scale = static_cast<const float*>(stream.scale.data),
+      .weight_step = narrow(operand.norm.weight, 1, 1, operand.heads, shift_).head,
+      .scale_step = narrow(operand.scale, 1, 1, operand.heads, 0).head,
+      .in = static_cast<const char*>(operand.in.data),
+      .out = static_cast<char*>(operand.out.data),
+      .weight = static_cast<const char*>(operand.norm.weight.data),
+      .scale = static_cast<const float*>(operand.scale.data),
   };
 }
 

@@ -13,16 +13,16 @@ RK_DEVICE int32_t step_to(const Steps& steps, uint32_t b, uint32_t s, uint32_t h
 
 // The chunks of an item: one of each half of the rotated channels, or if asked two `neighbours`. A
 // plain item with only one has it twice.
-RK_DEVICE Two<int> direct_chunks(const DirectStream& stream, int index, bool neighbours = false) {
-  const int pairs = stream.rotated_items;
+RK_DEVICE Two<int> direct_chunks(const DirectOperand& operand, int index, bool neighbours = false) {
+  const int pairs = operand.rotated_items;
   if (index < pairs) {
-    const int first = stream.leading_chunks + (neighbours ? 2 * index : index);
+    const int first = operand.leading_chunks + (neighbours ? 2 * index : index);
     return {first, first + (neighbours ? 1 : pairs)};
   }
-  const auto plain = [&](int i) { return i < stream.leading_chunks ? i : i + (2 * pairs); };
+  const auto plain = [&](int i) { return i < operand.leading_chunks ? i : i + (2 * pairs); };
   const int first = plain(index - pairs);
-  const int second = plain(index - pairs + stream.plain_items);
-  return {first, second < stream.chunks ? second : first};
+  const int second = plain(index - pairs + operand.plain_items);
+  return {first, second < operand.chunks ? second : first};
 }
 
 template <typename T>

@@ -27,7 +27,7 @@ struct DirectTokens {
   const char* sin = nullptr;
 };
 
-struct alignas(16) DirectStream {
+struct alignas(16) DirectOperand {
   uint32_t first_block = 0;
   uint32_t threads = 0;
   Divisor items;
@@ -64,9 +64,9 @@ class Digester {
 
   DirectTokens tokens();
   // If `shifted`, the input's steps count elements.
-  DirectStream stream(int index, bool shifted = false);
-  // Of a tensor that is indexed as the stream's input is.
-  Steps steps(const View& view, int stream_index);
+  DirectOperand operand(int index, bool shifted = false);
+  // Of a tensor that is indexed as the operand's input is.
+  Steps steps(const View& view, int operand_index);
 
   bool fits() const { return fits_; }
 

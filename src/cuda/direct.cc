@@ -12,8 +12,8 @@ namespace {
 
 // Of Mode::kExtra's options, these are not compiled with staged sums.
 bool reorders(const Pass& pass) {
-  return std::ranges::any_of(streams_of(pass), [&](const Stream& stream) {
-    return regroups(pass, stream) || stream.norm.stage == NormStage::kAfterRotation;
+  return std::ranges::any_of(operands_of(pass), [&](const Operand& operand) {
+    return regroups(pass, operand) || operand.norm.stage == NormStage::kAfterRotation;
   });
 }
 
@@ -23,29 +23,29 @@ bool needs_extra(const Pass& pass) {
 
 bool suits(const Plan& plan) {
   const Pass& pass = plan.pass;
-  const auto suits_stream = [&](const Stream& stream, const Layout& layout) {
-    const Norm& norm = stream.norm;
+  const auto suits_operand = [&](const Operand& operand, const Layout& layout) {
+    const Norm& norm = operand.norm;
     // In place, channels may move only between the lanes of one warp.
-    const bool in_step = kWarp % layout.items.value == 0 || stream.in.data != stream.out.data;
-    return (!regroups(pass, stream) || (in_step && norm.stage != NormStage::kAfterRotation)) &&
+    const bool in_step = kWarp % layout.items.value == 0 || operand.in.data != operand.out.data;
+    return (!regroups(pass, operand) || (in_step && norm.stage != NormStage::kAfterRotation)) &&
            (norm.weight.batch | norm.weight.token) == 0 &&
-           (stream.out.dtype == pass.dtype() || stream.to_cache);
+           (operand.out.dtype == pass.dtype() || operand.to_cache);
   };
-  for (int i = 0; i < pass.stream_count; ++i) {
-    if (!suits_stream(pass.streams[i], plan.layouts[i])) return false;
+  for (int i = 0; i < pass.operand_count; ++i) {
+    if (!suits_operand(pass.operands[i], plan.layouts[i])) return false;
   }
   return has_direct_tables(pass) && !pass.extras.residual && !pass.extras.inverse_rms &&
          !(needs_full_width(pass) && needs_extra(pass));
 }
 
 // The kernel is compiled for weights of T, and in its plain mode of float32, if they agree among
-// streams.
+// operands.
 bool choose_weights(const Pass& pass, Variant& variant) {
   bool norms = false;
-  for (const Stream& stream : streams_of(pass)) {
-    const View& weight = stream.norm.weight;
-    norms = norms || stream.norm;
-    if (!stream.norm || !weight) continue;
+  for (const Operand& operand : operands_of(pass)) {
+    const View& weight = operand.norm.weight;
+    norms = norms || operand.norm;
+    if (!operand.norm || !weight) continue;
     const bool compiled = weight.dtype == pass.dtype() ||
                           (weight.dtype == DType::kFloat32 && variant.mode == Mode::kPlain);
     if (!compiled || !is_aligned(weight, chunk_size(pass)) ||
@@ -73,13 +73,14 @@ bool takes_two(const Plan& plan, bool norms, int device) {
 // Chooses the heads of a thread, and for one head the kernel that has all of the plan's options.
 void choose_run(const Plan& plan, Variant& variant, int device) {
   // Two heads share their weights, and their sums are staged only if the rows are narrow.
-  const auto stands_alone = [](const Stream& stream) {
-    return stream.norm.across_heads || stream.width > kNarrowWidth || stream.norm.weight.head != 0;
+  const auto stands_alone = [](const Operand& operand) {
+    return operand.norm.across_heads || operand.width > kNarrowWidth ||
+           operand.norm.weight.head != 0;
   };
   const bool norms = variant.weight != DType::kOther;
   if (variant.mode == Mode::kAcross || variant.mode == Mode::kFullWidth) {
     variant.run = 2;
-  } else if (!variant.staged || std::ranges::none_of(streams_of(plan.pass), stands_alone)) {
+  } else if (!variant.staged || std::ranges::none_of(operands_of(plan.pass), stands_alone)) {
     variant.run = takes_two(plan, norms, device) ? 2 : 1;
   }
   if (variant.run > 1 || variant.staged || !has_unusual_options(plan)) return;
@@ -93,14 +94,14 @@ void choose_run(const Plan& plan, Variant& variant, int device) {
 Mode choose_mode(const Plan& plan, int device) {
   if (needs_full_width(plan.pass)) return Mode::kFullWidth;
   if (needs_extra(plan.pass)) return Mode::kExtra;
-  const auto streams = streams_of(plan.pass);
-  const auto spans_heads = [&](const Stream& stream) {
-    const View& weight = stream.norm.weight;
-    return stream.norm.across_heads && (!weight || weight.dtype == plan.pass.dtype());
+  const auto operands = operands_of(plan.pass);
+  const auto spans_heads = [&](const Operand& operand) {
+    const View& weight = operand.norm.weight;
+    return operand.norm.across_heads && (!weight || weight.dtype == plan.pass.dtype());
   };
-  const bool across = std::ranges::any_of(streams, spans_heads) &&
-                      std::ranges::all_of(streams, [&](const Stream& stream) {
-                        return !stream.norm || spans_heads(stream);
+  const bool across = std::ranges::any_of(operands, spans_heads) &&
+                      std::ranges::all_of(operands, [&](const Operand& operand) {
+                        return !operand.norm || spans_heads(operand);
                       });
   return across && is_busy(plan, true, device) ? Mode::kAcross : Mode::kPlain;
 }
@@ -147,8 +148,8 @@ bool launch_direct(const Plan& plan, const Variant& variant, const Geometry& geo
                        .pass = pass};
   Digester digester(plan, variant.piece);
   direct.direct_tokens = digester.tokens();
-  for (int i = 0; i < pass.stream_count; ++i) {
-    direct.streams[i] = digester.stream(i, variant.mode == Mode::kShifted);
+  for (int i = 0; i < pass.operand_count; ++i) {
+    direct.operands[i] = digester.operand(i, variant.mode == Mode::kShifted);
     direct.stagings[i] = {plan.layouts[i].stage, plan.layouts[i].row_threads};
   }
   direct.widened = static_cast<char*>(pass.extras.widened.data);

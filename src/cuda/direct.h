@@ -15,7 +15,7 @@ inline constexpr uint32_t kNotForOneHead = bit(Option::kReadInterleaved) |
                                            bit(Option::kQuantise) | bit(Option::kUnitOffset);
 
 struct DirectPlan {
-  uint32_t second_block = UINT32_MAX;  // where the second and third streams start
+  uint32_t second_block = UINT32_MAX;  // where the second and third operands start
   uint32_t third_block = UINT32_MAX;
   Divisor tokens;
   uint32_t total = 0;
@@ -23,13 +23,13 @@ struct DirectPlan {
   uint32_t ahead = 0;
   Lookup lookup;
   DirectTokens direct_tokens;
-  DirectStream streams[kMaxStreams];
+  DirectOperand operands[kMaxOperands];
 
   // Read only by the kernels that stage their sums.
   struct Staging {
     Stage stage;
     Divisor row_threads;
-  } stagings[kMaxStreams];
+  } stagings[kMaxOperands];
   char* widened = nullptr;
   Steps widened_steps;
 

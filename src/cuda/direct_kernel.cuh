@@ -10,7 +10,7 @@
 
 namespace rk::cuda {
 
-// One item of kRun heads. Weight is void if no stream has a norm. A kStaged kernel takes norms of
+// One item of kRun heads. Weight is void if no operand has a norm. A kStaged kernel takes norms of
 // any layout, and the fp32 output.
 template <typename T, typename Table, typename Weight, int kRun, bool kStaged, Mode kMode>
 class DirectThread {
@@ -23,35 +23,35 @@ class DirectThread {
   using Angles = Array<Two<Factors<kChunk<T>>>, kSidesOf<kTables>>;
 
  public:
-  RK_DEVICE DirectThread(const DirectPlan& plan, const DirectStream& stream, uint32_t token,
+  RK_DEVICE DirectThread(const DirectPlan& plan, const DirectOperand& operand, uint32_t token,
                          int head, int index, bool active)
       : plan_(plan),
-        stream_(stream),
-        settings_(known<kShortest, kStaged>(pinned(stream.settings))),
+        operand_(operand),
+        settings_(known<kShortest, kStaged>(pinned(operand.settings))),
         token_(token),
         where_(plan.tokens.divide(token)),
         head_(head),
         active_(active),
-        both_(kRun > 1 && head + stream.groups.value < stream.heads),
+        both_(kRun > 1 && head + operand.groups.value < operand.heads),
         leads_(active && (index | head) == 0),
-        rotated_(index < stream.rotated_items),
+        rotated_(index < operand.rotated_items),
         index_(index),
-        chunks_(direct_chunks(stream, index)),
-        out_chunks_(direct_chunks(stream, index,
+        chunks_(direct_chunks(operand, index)),
+        out_chunks_(direct_chunks(operand, index,
                                   only(Option::kWriteInterleaved, Option::kReadInterleaved))),
         gap_(pinned((chunks_[1] - chunks_[0]) * kChunkBytes)),
         token_read_(token_read_at<kExtra>(plan.direct_tokens, plan.lookup, b(), s())),
         in_(pinned(stepped(
-            stream.in,
-            step_to(stream.in_steps, b(), s(), head) + (chunks_[0] * (kChunkBytes / kInBytes)),
+            operand.in,
+            step_to(operand.in_steps, b(), s(), head) + (chunks_[0] * (kChunkBytes / kInBytes)),
             kInBytes))),
-        in_step_(both_ ? stream.in_steps.head * stream.groups.value : 0),
-        weight_(
-            pinned(stepped(stream.weight, (head * stream.weight_step) + chunks_[0], kWeightBytes))),
+        in_step_(both_ ? operand.in_steps.head * operand.groups.value : 0),
+        weight_(pinned(
+            stepped(operand.weight, (head * operand.weight_step) + chunks_[0], kWeightBytes))),
         table_(pinned(step_to(plan.direct_tokens.table_steps, b(), 0, index))),
-        out_steps_{pinned(stream.out_steps.batch), pinned(stream.out_steps.token), 0},
+        out_steps_{pinned(operand.out_steps.batch), pinned(operand.out_steps.token), 0},
         out_(pinned(
-            stepped(stream.out, (head * stream.out_steps.head) + out_chunks_[0], out_bytes()))) {}
+            stepped(operand.out, (head * operand.out_steps.head) + out_chunks_[0], out_bytes()))) {}
 
   RK_DEVICE Spans spans(int first_column) const {
     return moved(spans_of<T>(chunks_), first_column, 0);
@@ -83,7 +83,7 @@ class DirectThread {
     for (int side = 0; side < kSidesOf<kTables>; ++side) {
       if (!rotated_ || place.action != Action::kRotate) break;
       const int32_t shift =
-          side > 0 && plan_.pass.rotation.full_width ? 2 * stream_.rotated_items : 0;
+          side > 0 && plan_.pass.rotation.full_width ? 2 * operand_.rotated_items : 0;
       angles[side] = read_angles<T, Table, kExtra>(tokens(), plan_.pass.positions, table_ + shift,
                                                    index_, place);
     }
@@ -98,11 +98,11 @@ class DirectThread {
     if (!active_ || !place.writes(settings_)) return;
     if (kStaged && settings_.has(Option::kWidened)) {
       widen(x[0], head_);
-      if (both_) widen(x[kRun - 1], head_ + stream_.groups.value);
+      if (both_) widen(x[kRun - 1], head_ + operand_.groups.value);
     }
     if (!norm_last) rotate(x, angles, place.action);
     write(x[0], 0);
-    if (both_) write(x[kRun - 1], stream_.groups.value);
+    if (both_) write(x[kRun - 1], operand_.groups.value);
   }
 
  private:
@@ -124,7 +124,7 @@ class DirectThread {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         store_nth<kBytes / 2>(words[i / 2], i % 2,
-                              at + (((i * stream_.rotated_items) - index_) * (kBytes / 2)));
+                              at + (((i * operand_.rotated_items) - index_) * (kBytes / 2)));
       }
       return;
     }
@@ -139,7 +139,7 @@ class DirectThread {
   }
 
   RK_DEVICE const DirectTokens& tokens() const { return plan_.direct_tokens; }
-  RK_DEVICE int further_heads() const { return both_ ? stream_.groups.value : 0; }
+  RK_DEVICE int further_heads() const { return both_ ? operand_.groups.value : 0; }
   RK_DEVICE uint32_t b() const { return where_.quotient; }
   RK_DEVICE uint32_t s() const { return where_.remainder; }
   RK_DEVICE int out_bytes() const {
@@ -147,7 +147,7 @@ class DirectThread {
   }
 
   RK_DEVICE void look_ahead() const {
-    const int32_t ahead = step_to(stream_.in_steps, 0, plan_.ahead);
+    const int32_t ahead = step_to(operand_.in_steps, 0, plan_.ahead);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       prefetch_at(stepped(in_, ahead + (i * in_step_), kInBytes));
@@ -162,7 +162,7 @@ class DirectThread {
     for (int i = 0; i < (kAcross ? 2 * kRun : 2); ++i) {
       Factors<kChunk<T>>& factors = weights[i / 2][i % 2];
       const int32_t steps =
-          (i / 2 * further_heads() * stream_.weight_step) + (i % 2 * (gap_ / kChunkBytes));
+          (i / 2 * further_heads() * operand_.weight_step) + (i % 2 * (gap_ / kChunkBytes));
       factors.template set_ones<Weight>();
       if (settings_.has(Option::kWeighted))
         factors.read_chunk(stepped(weight_, steps, kWeightBytes), kDType<Weight>);
@@ -190,7 +190,7 @@ class DirectThread {
   RK_DEVICE void normalise(Heads& x, const Weights& weights, Sums& sums) const {
     const auto put = [&](int i) {
       const Two<Values<T>> values = unpack_both<T>(x[i]);
-      const int further = kAcross ? i * further_heads() * stream_.chunks * kChunk<T> : 0;
+      const int further = kAcross ? i * further_heads() * operand_.chunks * kChunk<T> : 0;
       sums.template put<true>(kAcross ? 0 : i, values * values, active_, further);
     };
     if constexpr (kStaged) {
@@ -221,16 +221,16 @@ class DirectThread {
   }
 
   RK_DEVICE void write(const Two<Chunk>& x, int further) const {
-    const int32_t steps = further * stream_.out_steps.head;
+    const int32_t steps = further * operand_.out_steps.head;
     if (settings_.has(Option::kQuantise)) {
-      store(steps, quantised<T>(x, stream_.scale[(head_ + further) * stream_.scale_step]));
+      store(steps, quantised<T>(x, operand_.scale[(head_ + further) * operand_.scale_step]));
     } else {
       store(steps, x);
     }
   }
 
   const DirectPlan& plan_;
-  const DirectStream& stream_;
+  const DirectOperand& operand_;
   Settings settings_;
   uint32_t token_;
   Divisor::Result where_;
@@ -267,23 +267,23 @@ __global__ void __launch_bounds__(direct_bound<Table, Weight, kRun, kStaged, kMo
     direct_kernel(const __grid_constant__ DirectPlan plan) {
   using Thread = DirectThread<T, Table, Weight, kRun, kStaged, kMode>;
   const DirectSeat seat(plan, kStaged);
-  const DirectStream& stream = plan.streams[seat.stream];
+  const DirectOperand& operand = plan.operands[seat.operand];
 
   if constexpr (kStaged) {
-    const DirectPlan::Staging& staging = plan.stagings[seat.stream];
-    Thread thread(plan, stream, seat.token, seat.group, seat.index, seat.active);
+    const DirectPlan::Staging& staging = plan.stagings[seat.operand];
+    Thread thread(plan, operand, seat.token, seat.group, seat.index, seat.active);
     const auto [row, in_row] = staging.row_threads.divide(threadIdx.x);
     // Across heads, a head's columns follow those of the heads before it.
     constexpr bool kOneRow = kRun == 1 || kMode == Mode::kAcross;
-    const int heads_before = kOneRow ? stream.items.divide(in_row).quotient : 0;
+    const int heads_before = kOneRow ? operand.items.divide(in_row).quotient : 0;
     StagedSums<kOneRow ? 1 : kRun, sizeof(T) == 2 && kMode != Mode::kAcross> sums(
-        staging.stage, row, thread.spans(heads_before * stream.chunks * kChunk<T>));
+        staging.stage, row, thread.spans(heads_before * operand.chunks * kChunk<T>));
     thread.wait();
     thread.run(sums);
   } else {
     // All lanes of a head leave together, so the shuffles of those that stay are whole.
     if (!seat.active) return;
-    Thread thread(plan, stream, seat.token, seat.group, seat.index, true);
+    Thread thread(plan, operand, seat.token, seat.group, seat.index, true);
     DirectSums<kRun> sums;
     thread.wait();
     thread.run(sums);

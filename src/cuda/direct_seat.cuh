@@ -8,16 +8,16 @@ namespace rk::cuda {
 
 // Where a thread works. An idle one takes token 0, and writes nothing.
 struct DirectSeat {
-  int stream;
+  int operand;
   int index;  // of its item
   int group;
   uint32_t token;
   bool active;
 
-  // `spare` says that a block may have more threads than its stream gives work to.
+  // `spare` says that a block may have more threads than its operand gives work to.
   RK_DEVICE DirectSeat(const DirectPlan& plan, bool spare)
-      : stream(int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block}) {
-    const DirectStream& own = plan.streams[stream];
+      : operand(int{blockIdx.x >= plan.second_block} + int{blockIdx.x >= plan.third_block}) {
+    const DirectOperand& own = plan.operands[operand];
     const auto [task, item] =
         own.items.divide(((blockIdx.x - own.first_block) * own.threads) + threadIdx.x);
     const auto [step, in_token] = own.groups.divide(task);

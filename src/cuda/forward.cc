@@ -18,8 +18,8 @@ namespace {
 constexpr int kMaxSlabs = 65535;
 
 bool has_aligned_inputs(const Pass& pass) {
-  return std::ranges::all_of(streams_of(pass), [&](const Stream& stream) {
-    return is_aligned(stream.in, chunk_size(pass));
+  return std::ranges::all_of(operands_of(pass), [&](const Operand& operand) {
+    return is_aligned(operand.in, chunk_size(pass));
   });
 }
 
@@ -27,18 +27,18 @@ bool has_aligned_inputs(const Pass& pass) {
 bool has_whole_chunks(const Pass& pass) {
   const Extras& extras = pass.extras;
   const int chunk = chunk_size(pass);
-  const auto is_whole = [&](const Stream& stream) {
-    return is_cut_at(pass, stream, chunk) && stream.in.channel == 1 &&
-           is_aligned(stream.out, chunk);
+  const auto is_whole = [&](const Operand& operand) {
+    return is_cut_at(pass, operand, chunk) && operand.in.channel == 1 &&
+           is_aligned(operand.out, chunk);
   };
-  return std::ranges::all_of(streams_of(pass), is_whole) && is_aligned(extras.residual, chunk) &&
+  return std::ranges::all_of(operands_of(pass), is_whole) && is_aligned(extras.residual, chunk) &&
          is_aligned(extras.bias, chunk) && is_aligned(extras.sum, chunk) &&
          is_aligned(extras.widened, chunk);
 }
 
 Kernel choose_kernel(const Plan& plan) {
   const Pass& pass = plan.pass;
-  const Stream& first = pass.streams[0];
+  const Operand& first = pass.operands[0];
   if (needs_full_width(pass)) return Kernel::kFullWidthHeads;
   if (!only_normalises(pass))
     return widest_row(plan) <= kMaxRowThreads ? Kernel::kHeads : Kernel::kLongRows;
@@ -50,7 +50,7 @@ Kernel choose_kernel(const Plan& plan) {
 
 void cut_slabs(Plan& plan) {
   const int64_t slabs = std::min<int64_t>(ceil_div(plan.total, tuning::kSlabTokens), kMaxSlabs);
-  // Whole multiples of 32 tokens fill the last block of each stream.
+  // Whole multiples of 32 tokens fill the last block of each operand.
   plan.slab = slabs == 1 ? plan.total : whole_warps(ceil_div(plan.total, slabs));
 }
 
@@ -58,8 +58,8 @@ void cut_slabs(Plan& plan) {
 void look_ahead(Plan& plan) {
   const Pass& pass = plan.pass;
   int64_t bytes = 0;
-  for (const Stream& stream : streams_of(pass)) {
-    bytes += int64_t{stream.heads} * stream.width * size_of(pass.dtype());
+  for (const Operand& operand : operands_of(pass)) {
+    bytes += int64_t{operand.heads} * operand.width * size_of(pass.dtype());
   }
   if (pass.extras.residual) bytes *= 2;
   if (plan.total > tuning::kLargeBytes / bytes) plan.ahead = ceil_div(tuning::kAheadBytes, bytes);
@@ -67,7 +67,7 @@ void look_ahead(Plan& plan) {
 
 void deal_wide_rows(Plan& plan, Geometry& geometry) {
   Layout& layout = plan.layouts[0];
-  set_run(layout, plan.pass.streams[0].heads, 1);
+  set_run(layout, plan.pass.operands[0].heads, 1);
   add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
   geometry.threads = whole_warps(segment_threads(plan.pass, layout));
   geometry.shared_bytes = use_segment_sums(layout, 1);
@@ -75,10 +75,10 @@ void deal_wide_rows(Plan& plan, Geometry& geometry) {
 
 void deal_long_rows(Plan& plan, Geometry& geometry) {
   geometry.threads = whole_warps(std::min<int64_t>(widest_row(plan), kMaxRowThreads));
-  for (int i = 0; i < plan.pass.stream_count; ++i) {
-    const Stream& stream = plan.pass.streams[i];
+  for (int i = 0; i < plan.pass.operand_count; ++i) {
+    const Operand& operand = plan.pass.operands[i];
     Layout& layout = plan.layouts[i];
-    geometry.shared_bytes = use_row_sums(stream, layout, 1);
+    geometry.shared_bytes = use_row_sums(operand, layout, 1);
     layout.rows = std::max(1, layout.items.divide(geometry.threads).quotient);
     add_blocks(layout, int64_t{plan.slab} * layout.groups.value, geometry);
   }
@@ -88,12 +88,13 @@ void deal_long_rows(Plan& plan, Geometry& geometry) {
 
 void run(const Pass& pass, int device, const rk_context& context) {
   if (needs_full_width(pass) &&
-      (pass.streams[0].norm || pass.stream_count > 1 || pass.dtype() == DType::kFloat32)) {
-    fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit stream with no norm");
+      (pass.operands[0].norm || pass.operand_count > 1 || pass.dtype() == DType::kFloat32)) {
+    fail(RK_UNSUPPORTED, "a full-width table or ties away take one 16-bit operand with no norm");
   }
   Plan plan = {.faults = open_sink(context, device), .pass = pass};
   Extras& extras = plan.pass.extras;
-  merge_heads(plan.pass.streams[0], {&extras.residual, &extras.bias, &extras.sum, &extras.widened});
+  merge_heads(plan.pass.operands[0],
+              {&extras.residual, &extras.bias, &extras.sum, &extras.widened});
   lay_out_channels(plan);
   cut_slabs(plan);
   look_ahead(plan);

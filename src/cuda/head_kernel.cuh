@@ -16,7 +16,7 @@ inline constexpr int kPrefetchedHeads = 4;
 // What a thread is to do.
 template <typename T, bool kAligned>
 struct HeadSeat {
-  const Stream& stream;
+  const Operand& operand;
   const Layout& layout;
   Settings settings;
   Divisor::Result number;  // the task's, and the item's
@@ -24,20 +24,20 @@ struct HeadSeat {
   Item item;
 
   RK_DEVICE HeadSeat(const Plan& plan, int which)
-      : stream(plan.pass.streams[which]),
+      : operand(plan.pass.operands[which]),
         layout(plan.layouts[which]),
         settings(pinned(layout.settings)),
         number(layout.items.divide(((blockIdx.x - layout.first_block) * layout.threads) +
                                    threadIdx.x)),
         task(plan, layout, blockIdx.y * plan.slab, number.quotient, threadIdx.x < layout.threads),
-        item(item_at<T, kAligned>(plan.pass.rotation, stream, layout, number.remainder)) {}
+        item(item_at<T, kAligned>(plan.pass.rotation, operand, layout, number.remainder)) {}
 
   // Holds for one thread of each token.
   RK_DEVICE bool leads() const { return (number.remainder | task.head) == 0 && task.live; }
 
   // The task has `run` heads, or one fewer.
   RK_DEVICE int heads() const {
-    const bool fewer = task.head + ((layout.run - 1) * layout.groups.value) >= stream.heads;
+    const bool fewer = task.head + ((layout.run - 1) * layout.groups.value) >= operand.heads;
     return task.live ? layout.run - int{fewer} : 0;
   }
 };
@@ -47,26 +47,26 @@ template <typename T, bool kAligned, Tables kTables>
 __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_constant__ Plan plan) {
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
-  const HeadSeat<T, kAligned> seat(plan, stream_of_block(plan));
-  const auto& [stream, layout, settings, number, task, item] = seat;
+  const HeadSeat<T, kAligned> seat(plan, operand_of_block(plan));
+  const auto& [operand, layout, settings, number, task, item] = seat;
   const int heads = seat.heads();
   const uint32_t head_step = layout.groups.value;
-  const Norm& norm = stream.norm;
+  const Norm& norm = operand.norm;
   const bool has_norm = kTables != Tables::kFullWidth && settings.has(Option::kNorm);
   const bool norm_last = has_norm && settings.has(Option::kNormLast);
   const Spans normed = norm_last ? item.out : item.in;
 
   StagedSums<1, kAligned && sizeof(T) == 2> sums(
       layout, layout.row_threads.divide(threadIdx.x).quotient,
-      moved(normed, norm.across_heads ? task.head * stream.width : 0, 0));
+      moved(normed, norm.across_heads ? task.head * operand.width : 0, 0));
   sums.keep();
   TokenRead<> token_read(plan, task);
-  Cursor<T, kAligned> in(stream.in, task.offset(stream.in), item.in);
-  const int64_t in_step = pinned(stream.in.head * head_step);
+  Cursor<T, kAligned> in(operand.in, task.offset(operand.in), item.in);
+  const int64_t in_step = pinned(operand.in.head * head_step);
   WeightsRead<T> weights_read(norm.weight, task.offset(norm.weight), normed,
                               weight_format(norm, layout));
   TableRead<T, kAligned, kTables> table(rotation, task, item, table_format(plan));
-  Output<T, kAligned> output(stream, settings, task, item.out, 0, head_step);
+  Output<T, kAligned> output(operand, settings, task, item.out, 0, head_step);
   const uint32_t run = pinned(static_cast<uint32_t>(layout.run));
 
   wait_with(settings, token_read.digest(plan.lookup), in, in_step, weights_read, table, output,
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
   const bool large = task.looks_ahead(plan);
 #pragma unroll 1
   for (int i = 0; large && i < min(heads, kPrefetchedHeads); ++i) {
-    in.moved((plan.ahead * stream.in.token) + (i * in_step)).prefetch();
+    in.moved((plan.ahead * operand.in.token) + (i * in_step)).prefetch();
   }
   const Place place = token_read.place(plan, task, seat.leads());
   table.read(plan, place, item);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) head_kernel(const __grid_const
       __syncthreads();  // in place, this item's result lands on what other threads read
     }
     if (!norm_last) x = rotor(settings, x);
-    if (live) output.write(stream, settings, x);
+    if (live) output.write(operand, settings, x);
   }
 }
 

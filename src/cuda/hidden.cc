@@ -12,25 +12,26 @@ namespace {
 
 // Whether all heads of all tokens are one stride apart.
 bool heads_are_rows(const Pass& pass) {
-  const Stream& stream = pass.streams[0];
-  const auto is_even = [&](const View* view) { return view->token == view->head * stream.heads; };
-  return stream.heads == 1 || pass.tokens == 1 ||
+  const Operand& operand = pass.operands[0];
+  const auto is_even = [&](const View* view) { return view->token == view->head * operand.heads; };
+  return operand.heads == 1 || pass.tokens == 1 ||
          std::ranges::all_of(
-             std::array{&stream.in, &stream.out, &pass.extras.residual, &pass.extras.sum}, is_even);
+             std::array{&operand.in, &operand.out, &pass.extras.residual, &pass.extras.sum},
+             is_even);
 }
 
 bool suits(const Plan& plan) {
   const Pass& pass = plan.pass;
-  const Stream& stream = pass.streams[0];
-  const View& weight = stream.norm.weight;
+  const Operand& operand = pass.operands[0];
+  const View& weight = operand.norm.weight;
   const Settings& settings = plan.layouts[0].settings;
-  const bool narrow = stream.width <= kNarrowWidth;
-  return only_normalises(pass) && pass.batch == 1 && !stream.norm.across_heads &&
+  const bool narrow = operand.width <= kNarrowWidth;
+  return only_normalises(pass) && pass.batch == 1 && !operand.norm.across_heads &&
          heads_are_rows(pass) && weight && weight.dtype == pass.dtype() && weight.token == 0 &&
-         is_aligned(weight, chunk_size(pass)) && stream.out.dtype == pass.dtype() &&
+         is_aligned(weight, chunk_size(pass)) && operand.out.dtype == pass.dtype() &&
          settings.has(Option::kRoundSum) && !pass.extras.bias && !pass.extras.widened &&
          !pass.extras.inverse_rms &&
-         (narrow ? stream.width % kPartials == 0 && stream.width >= kNarrowWidth / 2
+         (narrow ? operand.width % kPartials == 0 && operand.width >= kNarrowWidth / 2
                  : segment_threads(pass, plan.layouts[0]) <= int64_t{4} * kMostThreads);
 }
 
@@ -39,16 +40,16 @@ bool suits(const Plan& plan) {
 bool try_hidden(const Plan& plan, bool aligned, int device, const rk_context& context) {
   if (!suits(plan) || (!aligned && plan.layouts[0].count <= kNarrowWidth)) return false;
   const Pass& pass = plan.pass;
-  const Stream& stream = pass.streams[0];
+  const Operand& operand = pass.operands[0];
   const auto rows = [&](const View& view) {
     return HiddenPlan::Rows{static_cast<char*>(view.data),
-                            (stream.heads > 1 ? view.head : view.token) * size_of(pass.dtype())};
+                            (operand.heads > 1 ? view.head : view.token) * size_of(pass.dtype())};
   };
-  const int64_t count = countable(int64_t{plan.total} * stream.heads);
+  const int64_t count = countable(int64_t{plan.total} * operand.heads);
   Layout layout = plan.layouts[0];
   Variant variant = {Kernel::kHidden, aligned};
   Geometry geometry;
-  if (stream.width <= kNarrowWidth) {
+  if (operand.width <= kNarrowWidth) {
     variant.run = 0;
     geometry = {dim3(ceil_div(count, tuning::kHiddenWarps)),
                 static_cast<unsigned>(tuning::kHiddenWarps * kWarp)};
@@ -61,16 +62,16 @@ bool try_hidden(const Plan& plan, bool aligned, int device, const rk_context& co
                 use_segment_sums(layout, 1)};
   }
   const HiddenPlan hidden = {
-      .in = rows(stream.in),
-      .out = rows(stream.out),
+      .in = rows(operand.in),
+      .out = rows(operand.out),
       .residual = rows(pass.extras.residual),
       .sum = rows(pass.extras.sum),
-      .weight = rows(stream.norm.weight),
-      .heads = Divisor::of(stream.heads),
+      .weight = rows(operand.norm.weight),
+      .heads = Divisor::of(operand.heads),
       .settings = layout.settings,
       .rows = static_cast<uint32_t>(count),
-      .ahead = std::min(plan.ahead, plan.total) * stream.heads,
-      .width = stream.width,
+      .ahead = std::min(plan.ahead, plan.total) * operand.heads,
+      .width = operand.width,
       .segments = segments_of(layout),
   };
   launch(find_kernel(pass.dtype(), variant), geometry, &hidden, device, context);

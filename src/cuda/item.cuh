@@ -47,7 +47,7 @@ RK_DEVICE Item item_of_pairs(const Rotation& rotation, int offset, int low, int 
 
 // Neighbouring items hold neighbouring chunks, so that a warp's accesses coalesce.
 template <typename T, bool kAligned>
-RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Layout& layout,
+RK_DEVICE Item item_at(const Rotation& rotation, const Operand& operand, const Layout& layout,
                        int index) {
   constexpr int kSize = kChunk<T>;
   constexpr int kHalf = kSize / 2;
@@ -55,27 +55,27 @@ RK_DEVICE Item item_at(const Rotation& rotation, const Stream& stream, const Lay
     const bool apart = rotation.read_interleaved && rotation.write_interleaved;
     const int low = index * (apart ? kHalf : kSize);
     const int high = low + (apart ? layout.rotated_items * kHalf : kHalf);
-    return item_of_pairs<T, kAligned>(rotation, stream.offset, low, high);
+    return item_of_pairs<T, kAligned>(rotation, operand.offset, low, high);
   }
   const auto plain = [&](int chunk) {
     const bool leading = chunk < layout.leading_chunks;
     const int first =
         leading ? chunk * kSize : layout.tail + ((chunk - layout.leading_chunks) * kSize);
-    return until(first, leading ? stream.offset : stream.width);
+    return until(first, leading ? operand.offset : operand.width);
   };
   const int chunk = index - layout.rotated_items;
   const Spans spans = {plain(chunk), plain(chunk + layout.plain_items)};
   return {spans, spans};
 }
 
-// What item_at() gives for a stream that does not rotate.
+// What item_at() gives for an operand that does not rotate.
 template <typename T>
 RK_DEVICE Spans plain_spans(const Layout& layout, int index, int width) {
   return {until(index * kChunk<T>, width), until((index + layout.plain_items) * kChunk<T>, width)};
 }
 
-// The stream that this block works on.
-RK_DEVICE int stream_of_block(const Plan& plan) {
+// The operand that this block works on.
+RK_DEVICE int operand_of_block(const Plan& plan) {
   return int{blockIdx.x >= plan.layouts[1].first_block} +
          int{blockIdx.x >= plan.layouts[2].first_block};
 }

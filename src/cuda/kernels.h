@@ -56,7 +56,7 @@ struct Variant {
   // Every chunk is whole, and aligned in every tensor but weights and tables. A gradient whose rows
   // a block holds is also digested.
   bool aligned = true;
-  // Where the kernel is compiled for them: T or float32. The weight's is kOther if no stream has a
+  // Where the kernel is compiled for them: T or float32. The weight's is kOther if no operand has a
   // norm.
   DType table = DType::kOther;
   DType weight = DType::kOther;

@@ -9,8 +9,8 @@
 namespace rk::cuda {
 namespace {
 
-Settings settings_of(const Pass& pass, const Stream& stream) {
-  const Norm& norm = stream.norm;
+Settings settings_of(const Pass& pass, const Operand& operand) {
+  const Norm& norm = operand.norm;
   const Rotation& rotation = pass.rotation;
   const Extras& extras = pass.extras;
   Settings settings = {.eps = norm.eps};
@@ -20,13 +20,13 @@ Settings settings_of(const Pass& pass, const Stream& stream) {
   settings.set(Option::kDivide, norm.divide);
   settings.set(Option::kRoundBeforeWeight, norm.round_before_weight);
   settings.set(Option::kUnitOffset, norm.unit_offset);
-  settings.set(Option::kReadInterleaved, stream.rotate && rotation.read_interleaved);
-  settings.set(Option::kWriteInterleaved, stream.rotate && rotation.write_interleaved);
+  settings.set(Option::kReadInterleaved, operand.rotate && rotation.read_interleaved);
+  settings.set(Option::kWriteInterleaved, operand.rotate && rotation.write_interleaved);
   settings.set(Option::kInverse, rotation.inverse);
   settings.set(Option::kStepwise, rotation.rounding == Rounding::kStepwise);
   settings.set(Option::kTiesAway, rotation.rounding == Rounding::kFp32TiesAway);
-  settings.set(Option::kToCache, stream.to_cache);
-  settings.set(Option::kQuantise, static_cast<bool>(stream.scale));
+  settings.set(Option::kToCache, operand.to_cache);
+  settings.set(Option::kQuantise, static_cast<bool>(operand.scale));
   settings.set(Option::kResidual, static_cast<bool>(extras.residual));
   settings.set(Option::kBias, static_cast<bool>(extras.bias));
   settings.set(Option::kRoundSum, extras.round_sum || !extras.residual);
@@ -36,30 +36,30 @@ Settings settings_of(const Pass& pass, const Stream& stream) {
 }
 
 // Whether a head is a segment, with a chunk of each of its halves in every item.
-bool is_one_segment(const Pass& pass, const Stream& stream) {
-  return stream.width == kSegment && (!stream.rotate || 2 * pass.rotation.pairs == kSegment);
+bool is_one_segment(const Pass& pass, const Operand& operand) {
+  return operand.width == kSegment && (!operand.rotate || 2 * pass.rotation.pairs == kSegment);
 }
 
-void lay_out(const Pass& pass, const Stream& stream, Layout& layout) {
+void lay_out(const Pass& pass, const Operand& operand, Layout& layout) {
   const int chunk = chunk_size(pass);
-  layout.settings = settings_of(pass, stream);
-  cut_items(pass, stream, chunk, layout);
-  if (!stream.norm) return;
+  layout.settings = settings_of(pass, operand);
+  cut_items(pass, operand, chunk, layout);
+  if (!operand.norm) return;
 
-  layout.count = stream.width * (stream.norm.across_heads ? stream.heads : 1);
+  layout.count = operand.width * (operand.norm.across_heads ? operand.heads : 1);
   const bool exact = std::has_single_bit(static_cast<unsigned>(layout.count));
   const auto count = static_cast<float>(layout.count);
   layout.settings.set(Option::kExactMean, exact);
   layout.settings.mean_factor = exact ? 1 / count : count;
   if (layout.count > kNarrowWidth) layout.segments = Divisor::of(ceil_div(layout.count, kSegment));
   layout.folds_heads =
-      layout.count > kNarrowWidth && is_one_segment(pass, stream) && !regroups(pass, stream);
-  layout.width = Divisor::of(stream.width);
-  layout.vector_weight = !stream.norm.weight || (is_cut_at(pass, stream, chunk / 2) &&
-                                                 is_aligned(stream.norm.weight, chunk / 2));
-  const bool sums_rotated = stream.rotate && stream.norm.stage == NormStage::kAfterRotation;
-  layout.whole_chunks = sums_rotated ? is_cut_at(pass, stream, chunk)
-                                     : !stream.norm.across_heads || stream.width % chunk == 0;
+      layout.count > kNarrowWidth && is_one_segment(pass, operand) && !regroups(pass, operand);
+  layout.width = Divisor::of(operand.width);
+  layout.vector_weight = !operand.norm.weight || (is_cut_at(pass, operand, chunk / 2) &&
+                                                  is_aligned(operand.norm.weight, chunk / 2));
+  const bool sums_rotated = operand.rotate && operand.norm.stage == NormStage::kAfterRotation;
+  layout.whole_chunks = sums_rotated ? is_cut_at(pass, operand, chunk)
+                                     : !operand.norm.across_heads || operand.width % chunk == 0;
 }
 
 Lookup lookup_for(const Pass& pass) {
@@ -92,9 +92,9 @@ Lookup lookup_for(const Pass& pass) {
 
 }  // namespace
 
-bool is_cut_at(const Pass& pass, const Stream& stream, int elements) {
-  const int cuts = stream.rotate ? stream.offset | pass.rotation.pairs : 0;
-  return ((cuts | stream.width) & (elements - 1)) == 0;
+bool is_cut_at(const Pass& pass, const Operand& operand, int elements) {
+  const int cuts = operand.rotate ? operand.offset | pass.rotation.pairs : 0;
+  return ((cuts | operand.width) & (elements - 1)) == 0;
 }
 
 bool is_aligned(const View& view, int elements) {
@@ -104,35 +104,35 @@ bool is_aligned(const View& view, int elements) {
          ((view.batch | view.token | view.head) & (elements - 1)) == 0;
 }
 
-bool is_aligned(const Pass& pass, const Stream& stream, int elements) {
-  return is_cut_at(pass, stream, elements) && is_aligned(stream.in, elements) &&
-         is_aligned(stream.out, elements);
+bool is_aligned(const Pass& pass, const Operand& operand, int elements) {
+  return is_cut_at(pass, operand, elements) && is_aligned(operand.in, elements) &&
+         is_aligned(operand.out, elements);
 }
 
-void merge_heads(Stream& stream, std::initializer_list<View*> others) {
-  if (!stream.norm.across_heads || stream.rotate || stream.to_cache) return;
+void merge_heads(Operand& operand, std::initializer_list<View*> others) {
+  if (!operand.norm.across_heads || operand.rotate || operand.to_cache) return;
   const auto continues = [&](const View* view) {
-    return !*view || view->head == view->channel * stream.width;
+    return !*view || view->head == view->channel * operand.width;
   };
-  const auto own = {&stream.in, &stream.out, &stream.norm.weight};
+  const auto own = {&operand.in, &operand.out, &operand.norm.weight};
   if (!std::ranges::all_of(own, continues) || !std::ranges::all_of(others, continues)) return;
   for (const auto& views : {own, others}) {
     for (View* view : views) view->head = 0;
   }
-  stream.width *= std::exchange(stream.heads, 1);
-  stream.norm.across_heads = false;
+  operand.width *= std::exchange(operand.heads, 1);
+  operand.norm.across_heads = false;
 }
 
-void cut_items(const Pass& pass, const Stream& stream, int piece, Layout& layout) {
+void cut_items(const Pass& pass, const Operand& operand, int piece, Layout& layout) {
   const auto chunks = [&](int count) { return static_cast<int>(ceil_div(count, piece)); };
-  if (stream.rotate) {
+  if (operand.rotate) {
     layout.rotated_items = chunks(pass.rotation.pairs);
-    layout.leading_chunks = chunks(stream.offset);
-    layout.tail = stream.offset + (2 * pass.rotation.pairs);
+    layout.leading_chunks = chunks(operand.offset);
+    layout.tail = operand.offset + (2 * pass.rotation.pairs);
   }
   // An output that starts at its input is its input, and then plain channels are already in place.
-  if (stream.norm || !stream.rotate || stream.to_cache || stream.in.data != stream.out.data) {
-    layout.plain_items = (layout.leading_chunks + chunks(stream.width - layout.tail) + 1) / 2;
+  if (operand.norm || !operand.rotate || operand.to_cache || operand.in.data != operand.out.data) {
+    layout.plain_items = (layout.leading_chunks + chunks(operand.width - layout.tail) + 1) / 2;
   }
   layout.items = Divisor::of(layout.rotated_items + layout.plain_items);
 }
@@ -149,12 +149,12 @@ void lay_out_channels(Plan& plan) {
   plan.tokens = Divisor::of(pass.tokens);
   plan.vector_table = pass.positions.axes == 1 && rotation.pairs % half == 0 &&
                       is_aligned(rotation.cos, half) && is_aligned(rotation.sin, half);
-  for (int i = 0; i < pass.stream_count; ++i) lay_out(pass, pass.streams[i], plan.layouts[i]);
+  for (int i = 0; i < pass.operand_count; ++i) lay_out(pass, pass.operands[i], plan.layouts[i]);
 }
 
 bool folds_directly(const Pass& pass) {
-  return std::ranges::all_of(streams_of(pass), [&](const Stream& stream) {
-    return !stream.norm || (is_one_segment(pass, stream) && !stream.norm.across_heads);
+  return std::ranges::all_of(operands_of(pass), [&](const Operand& operand) {
+    return !operand.norm || (is_one_segment(pass, operand) && !operand.norm.across_heads);
   });
 }
 

@@ -12,12 +12,12 @@ namespace rk::cuda {
 // An item that has only a first chunk.
 RK_DEVICE Spans alone(Span span) { return {span, Span{span.first, 0}}; }
 
-// The pass for one stream that only normalises.
+// The pass for one operand that only normalises.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
     long_norm_kernel(const __grid_constant__ Plan plan) {
   using Item = NormItem<T, kAligned>;
-  const Stream& stream = plan.pass.streams[0];
+  const Operand& operand = plan.pass.operands[0];
   const Layout& layout = plan.layouts[0];
   const Settings& settings = layout.settings;
   const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x, true);
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
 #pragma unroll 1
   for (int flat = threadIdx.x; flat < layout.run * layout.plain_items; flat += blockDim.x) {
     const auto [head, index] = layout.items.divide(flat);
-    Item item(plan, task, head, plain_spans<T>(layout, index, stream.width));
+    Item item(plan, task, head, plain_spans<T>(layout, index, operand.width));
     item.read(settings);
     item.read_weights(settings);
     const Two<Values<T>> z = item.values(plan, settings, task);
@@ -57,19 +57,19 @@ __device__ __noinline__ Rotor<T, Tables::kAny> long_rotor(const Plan& plan, Sett
 // A span of a head after its rotation. The span is one element, with anything after it, or a chunk
 // of channels that are all plain, all neighbours, or all in one half.
 template <typename T>
-RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Settings& settings,
+RK_DEVICE Chunk load_rotated(const Plan& plan, const Operand& operand, const Settings& settings,
                              const Task& task, const Place& place, int head, Span span,
                              bool rotated) {
   const Rotation& rotation = plan.pass.rotation;
-  const int channel = span.first - stream.offset;
+  const int channel = span.first - operand.offset;
   Item item = {.in = alone(span)};
   bool second = false;
   if (rotated && span.count > 0 && channel >= 0 && channel < 2 * rotation.pairs) {
     second = rotation.write_interleaved ? channel % 2 != 0 : channel >= rotation.pairs;
     const int pair = rotation.write_interleaved ? channel / 2 : channel % rotation.pairs;
-    item = item_of_pairs<T, false>(rotation, stream.offset, pair, pair + (kChunk<T> / 2));
+    item = item_of_pairs<T, false>(rotation, operand.offset, pair, pair + (kChunk<T> / 2));
   }
-  Two<Chunk> x = Cursor<T, false>(stream.in, task.offset(stream.in, head), item.in).load();
+  Two<Chunk> x = Cursor<T, false>(operand.in, task.offset(operand.in, head), item.in).load();
   if (!item.rotated) return x[0];
   x = long_rotor<T>(plan, settings, task, place, item, plan.vector_table && span.count > 1)(
       settings, x);
@@ -77,19 +77,19 @@ RK_DEVICE Chunk load_rotated(const Plan& plan, const Stream& stream, const Setti
   return rotation.write_interleaved ? Chunk{sizeof(T) == 4 ? x[0][1] : x[0][0] >> 16} : x[1];
 }
 
-// The pass with a rotation or a cache. Streams with no norm ride along, a token to a block.
+// The pass with a rotation or a cache. Operands with no norm ride along, a token to a block.
 template <typename T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_row_kernel(const __grid_constant__ Plan plan) {
   const Rotation& rotation = plan.pass.rotation;
   const View& widened = plan.pass.extras.widened;
-  const int which = stream_of_block(plan);
-  const Stream& stream = plan.pass.streams[which];
+  const int which = operand_of_block(plan);
+  const Operand& operand = plan.pass.operands[which];
   const Layout& layout = plan.layouts[which];
   const Settings& settings = layout.settings;
-  const Norm& norm = stream.norm;
+  const Norm& norm = operand.norm;
   const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x - layout.first_block, true);
-  const bool norm_last = stream.rotate && norm.stage == NormStage::kAfterRotation;
+  const bool norm_last = operand.rotate && norm.stage == NormStage::kAfterRotation;
   TokenRead<> token_read(plan, task);
 
   wait_for_previous_kernel();
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const Place place = token_read.place(plan, task, threadIdx.x == 0 && task.head == 0);
   const auto terms = [&](int head, Span span) {
     const Values<T> x =
-        unpack<T>(load_rotated<T>(plan, stream, settings, task, place, head, span, norm_last));
+        unpack<T>(load_rotated<T>(plan, operand, settings, task, place, head, span, norm_last));
     return Array<Values<T>, 1>{x * x};
   };
   const Rms rms =
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const Format format = weight_format(norm, layout);
 #pragma unroll 1
   for (uint32_t index = first_index; index < layout.items.value; index += blockDim.x) {
-    const Item item = item_at<T, false>(rotation, stream, layout, index);
+    const Item item = item_at<T, false>(rotation, operand, layout, index);
     const Spans normed = norm_last ? item.out : item.in;
     const Rotor<T, Tables::kAny> rotor =
         long_rotor<T>(plan, settings, task, place, item, plan.vector_table);
@@ -118,8 +118,9 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     for (int first = 0; first < layout.run; first += layout.rows) {
       const int head = first + seat;
       const bool live = seat < layout.rows && head < layout.run;
-      Two<Chunk> x = Cursor<T, false>(stream.in, task.offset(stream.in, head), item.in).load(live);
-      Output<T, false> output(stream, settings, task, item.out, head, 1);
+      Two<Chunk> x =
+          Cursor<T, false>(operand.in, task.offset(operand.in, head), item.in).load(live);
+      Output<T, false> output(operand, settings, task, item.out, head, 1);
       output.aim(settings, place);
       if (norm_last) x = rotor(settings, x);
       if (norm && live) {
@@ -131,22 +132,22 @@ __global__ void __launch_bounds__(kMaxRowThreads)
         }
       }
       if (!norm_last) x = rotor(settings, x);
-      if (regroups(plan.pass, stream)) __syncthreads();
-      if (live) output.write(stream, settings, x);
+      if (regroups(plan.pass, operand)) __syncthreads();
+      if (live) output.write(operand, settings, x);
     }
   }
 }
 
-// The gradient of one stream. A block adds up its share of the weight's gradient in the workspace.
+// The gradient of one operand. A block adds up its share of the weight's gradient in the workspace.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxRowThreads)
     long_backward_kernel(const __grid_constant__ BackwardPlan backward) {
   const Plan& plan = backward.plan;
-  const Stream& stream = plan.pass.streams[0];
+  const Operand& operand = plan.pass.operands[0];
   const Layout& layout = plan.layouts[0];
   const Settings& settings = layout.settings;
   const GradientLayout& gradient = backward.gradients[0];
-  const Norm& norm = stream.norm;
+  const Norm& norm = operand.norm;
   const Format format = weight_format(norm, layout);
   const View partials = {.data = gradient.partials, .channel = 1};
 
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     };
     // Gives x, g and w.
     const auto read = [&](int head, const Spans& spans) -> Array<Two<Values<T>>, 3> {
-      const Two<Chunk> x = cursor(stream.in, head, spans).load();
+      const Two<Chunk> x = cursor(operand.in, head, spans).load();
       const Two<Chunk> g = cursor(gradient.upstream, head, spans).load();
       WeightsRead<T> w(norm.weight, task.offset(norm.weight, head), spans, format);
       return {unpack_both<T>(x), unpack_both<T>(g), w.read_values(settings)};
@@ -176,8 +177,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 #pragma unroll 1
     for (int flat = threadIdx.x; flat < layout.run * layout.plain_items; flat += blockDim.x) {
       const auto [head, item] = layout.items.divide(flat);
-      const Spans spans = plain_spans<T>(layout, item, stream.width);
-      const int64_t row = (int64_t{blockIdx.x} * layout.count) + (head * stream.width);
+      const Spans spans = plain_spans<T>(layout, item, operand.width);
+      const int64_t row = (int64_t{blockIdx.x} * layout.count) + (head * operand.width);
       Two<Values<T>> dw = {};
       if (partials && index != blockIdx.x) {
         const Format floats = {DType::kFloat32, kAligned, kAligned};
@@ -192,7 +193,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       const auto [x, g, w] = read(head, spans).elements;
       Two<Values<T>> dx = slope.apply(x, g, w, dw);
       if (backward.upstream_sum) dx = dx + unpack_both<T>(sum);
-      cursor(stream.out, head, spans).store(pack_both<T>(dx));
+      cursor(operand.out, head, spans).store(pack_both<T>(dx));
       if (partials) store_as<float, T, kAligned>(partials, row, spans, dw);
     }
   }

@@ -1,4 +1,4 @@
-// The pass for one stream that only normalises, with the extras that go with that.
+// The pass for one operand that only normalises, with the extras that go with that.
 #pragma once
 
 #include "cuda/cursor.cuh"
@@ -15,9 +15,9 @@ class NormItem {
   RK_DEVICE NormItem(const Plan& plan, const Task& task, int head, const Spans& spans)
       : head_(head),
         spans_(spans),
-        in_(cursor(plan.pass.streams[0].in, task)),
+        in_(cursor(plan.pass.operands[0].in, task)),
         residual_(cursor(plan.pass.extras.residual, task)) {
-    const Norm& norm = plan.pass.streams[0].norm;
+    const Norm& norm = plan.pass.operands[0].norm;
     weights_ = {norm.weight, task.offset(norm.weight, head), spans,
                 weight_format(norm, plan.layouts[0])};
   }
@@ -33,7 +33,7 @@ class NormItem {
 
   RK_DEVICE void look_ahead(const Plan& plan, const Settings& settings, const Task& task) const {
     if (!task.looks_ahead(plan)) return;
-    in_.moved(plan.ahead * plan.pass.streams[0].in.token).prefetch();
+    in_.moved(plan.ahead * plan.pass.operands[0].in.token).prefetch();
     if (settings.has(Option::kResidual))
       residual_.moved(plan.ahead * plan.pass.extras.residual.token).prefetch();
   }
@@ -64,7 +64,7 @@ class NormItem {
     if (inverse_rms && head_ == 0 && spans_[0].first == 0) {
       static_cast<float*>(inverse_rms.data)[task.offset(inverse_rms)] = rms.inverse;
     }
-    const DType dtype = plan.pass.streams[0].out.dtype;
+    const DType dtype = plan.pass.operands[0].out.dtype;
     if (dtype == DType::kFloat32) {
       write_as<float>(plan.pass, task, y);
     } else if (dtype == DType::kBFloat16) {
@@ -81,7 +81,7 @@ class NormItem {
 
   template <typename Out>
   RK_DEVICE void write_as(const Pass& pass, const Task& task, const Two<Values<T>>& y) const {
-    const View& out = pass.streams[0].out;
+    const View& out = pass.operands[0].out;
     const View& widened = pass.extras.widened;
     store_as<Out, T, kAligned>(out, task.offset(out, head_), spans_, y);
     if (!widened) return;
@@ -120,12 +120,12 @@ RK_DEVICE void normalise_item(const Plan& plan, const Task& task, const Spans& s
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMaxHeadThreads, 4)
     narrow_norm_kernel(const __grid_constant__ Plan plan) {
-  const Stream& stream = plan.pass.streams[0];
+  const Operand& operand = plan.pass.operands[0];
   const Layout& layout = plan.layouts[0];
   const auto [row, index] = layout.items.divide(threadIdx.x);
   const Task task(plan, layout, blockIdx.y * plan.slab, (blockIdx.x * layout.rows) + row,
                   row < layout.rows);
-  const Spans spans = plain_spans<T>(layout, index, task.live ? stream.width : 0);
+  const Spans spans = plain_spans<T>(layout, index, task.live ? operand.width : 0);
   StagedSums<1> sums(layout, row, spans);
   normalise_item<T, kAligned>(plan, task, spans, sums);
 }
@@ -134,11 +134,11 @@ __global__ void __launch_bounds__(kMaxHeadThreads, 4)
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads)
     wide_norm_kernel(const __grid_constant__ Plan plan) {
-  const Stream& stream = plan.pass.streams[0];
+  const Operand& operand = plan.pass.operands[0];
   const Layout& layout = plan.layouts[0];
   const Task task(plan, layout, blockIdx.y * plan.slab, blockIdx.x, true);
   if (!task.live) return;
-  const Spans spans = segment_spans<T>(threadIdx.x, stream.width);
+  const Spans spans = segment_spans<T>(threadIdx.x, operand.width);
   SegmentSums<1> sums(segments_of(layout), spans);
   normalise_item<T, kAligned>(plan, task, spans, sums);
 }

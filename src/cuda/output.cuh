@@ -39,10 +39,10 @@ __device__ __noinline__ Two<Words<kChunk<T> / 4>> quantised(Two<Chunk> chunks, f
 template <typename T, bool kAligned>
 class Output {
  public:
-  RK_DEVICE Output(const Stream& stream, const Settings& settings, const Task& task,
+  RK_DEVICE Output(const Operand& operand, const Settings& settings, const Task& task,
                    const Spans& spans, uint32_t head, uint32_t head_step)
       : head_(task.head + head), head_step_(head_step) {
-    const View& out = stream.out;
+    const View& out = operand.out;
     const int size = settings.has(Option::kQuantise) ? 1 : sizeof(T);
     const bool cached = settings.has(Option::kToCache);
     cursor_ = {out, out.offset(cached ? 0 : task.b, cached ? 0 : task.s, head_), spans, size};
@@ -61,10 +61,10 @@ class Output {
   }
   RK_DEVICE bool wanted() const { return wanted_; }
 
-  RK_DEVICE void write(const Stream& stream, const Settings& settings, const Two<Chunk>& x) {
+  RK_DEVICE void write(const Operand& operand, const Settings& settings, const Two<Chunk>& x) {
     if (!wanted_) return;
     if (settings.has(Option::kQuantise)) {
-      const View& scale = stream.scale;
+      const View& scale = operand.scale;
       cursor_.store(quantised<T>(x, static_cast<const float*>(scale.data)[head_ * scale.head]));
       head_ += head_step_;
     } else {

@@ -20,16 +20,16 @@ class PieceThread {
 
   RK_DEVICE PieceThread(const DirectPlan& plan, const DirectSeat& seat)
       : plan_(plan),
-        stream_(plan.streams[seat.stream]),
+        operand_(plan.operands[seat.operand]),
         seat_(seat),
-        settings_(known<false, true>(pinned(stream_.settings))),
+        settings_(known<false, true>(pinned(operand_.settings))),
         where_(plan.tokens.divide(seat.token)),
         head_(seat.group * kHeads),
-        heads_(stream_.heads - head_),
-        pieces_(direct_chunks(stream_, seat.index, kPiece == 1 && interleaved())),
+        heads_(operand_.heads - head_),
+        pieces_(direct_chunks(operand_, seat.index, kPiece == 1 && interleaved())),
         gap_((pieces_[1] - pieces_[0]) * kBytes),
         token_read_(token_read_at<!kNorms>(tokens(), plan.lookup, b(), s())),
-        in_(pinned(stepped(stream_.in, step_to(stream_.in_steps, b(), s(), head_) + pieces_[0],
+        in_(pinned(stepped(operand_.in, step_to(operand_.in_steps, b(), s(), head_) + pieces_[0],
                            kBytes))) {}
 
   RK_DEVICE void wait() const { wait_with(settings_, token_read_.digest(plan_.lookup), in_, gap_); }
@@ -43,12 +43,12 @@ class PieceThread {
     if (s() + plan_.ahead < plan_.tokens.value) look_ahead();
     if (has_norm && seat_.active) put_squares();
     const Place place = token_read_.place(plan_, b(), s(), seat_.token, seat_.leads());
-    const bool rotated = seat_.index < stream_.rotated_items;
+    const bool rotated = seat_.index < operand_.rotated_items;
     Two<Entries> angles;
     if (rotated && place.action == Action::kRotate) angles = read_angles(place);
     const bool cached = settings_.has(Option::kToCache);
     const int32_t out = pinned(
-        step_to(stream_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_));
+        step_to(operand_.out_steps, cached ? place.block : b(), cached ? place.slot : s(), head_));
 
     if (has_norm) normalise(weights);
     if (!seat_.active || !place.writes(settings_)) return;
@@ -85,7 +85,7 @@ class PieceThread {
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       // A head past the last is the last again.
-      const int32_t steps = min(h, heads_ - 1) * stream_.in_steps.head;
+      const int32_t steps = min(h, heads_ - 1) * operand_.in_steps.head;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         load_nth<kBytes>(x_[h / kPieces][i], h % kPieces, stepped(first[i], steps, kBytes));
@@ -95,7 +95,7 @@ class PieceThread {
   // The threads whose pieces share a sector each ask for that of another head.
   RK_DEVICE void look_ahead() const {
     const uint32_t head = static_cast<uint32_t>(seat_.index) % kHeads;
-    const char* later = stepped(in_, step_to(stream_.in_steps, 0, plan_.ahead, head), kBytes);
+    const char* later = stepped(in_, step_to(operand_.in_steps, 0, plan_.ahead, head), kBytes);
     if (static_cast<int>(head) < heads_) {
       prefetch_at(later);
       prefetch_at(later + gap_);
@@ -105,7 +105,7 @@ class PieceThread {
 
   RK_DEVICE Two<Entries> read_weights() const {
     return read_both<T, 1, kPiece>(weight_dtype(), [&](int i, int, int size) {
-      return stepped(stream_.weight, pieces_[i], kPiece * size);
+      return stepped(operand_.weight, pieces_[i], kPiece * size);
     });
   }
 
@@ -125,18 +125,18 @@ class PieceThread {
     }
     return read_both<T, kPiece, 1>(dtype, [&](int i, int k, int size) {
       const int pair =
-          apart ? ((seat_.index + (k / kHalf * stream_.rotated_items)) * kHalf) + (k % kHalf)
+          apart ? ((seat_.index + (k / kHalf * operand_.rotated_items)) * kHalf) + (k % kHalf)
                 : (seat_.index * kPiece) + k;
       return entry(i, kNorms ? place.rows[0] : place.row_of(positions, pair), pair, size);
     });
   }
 
   RK_DEVICE DType weight_dtype() const {
-    return plan_.pass.streams[seat_.stream].norm.weight.dtype;
+    return plan_.pass.operands[seat_.operand].norm.weight.dtype;
   }
 
-  RK_DEVICE const Stage& stage() const { return plan_.stagings[seat_.stream].stage; }
-  RK_DEVICE int first_row() const { return stream_.items.divide(threadIdx.x).quotient * kHeads; }
+  RK_DEVICE const Stage& stage() const { return plan_.stagings[seat_.operand].stage; }
+  RK_DEVICE int first_row() const { return operand_.items.divide(threadIdx.x).quotient * kHeads; }
 
   RK_DEVICE void put_squares() const {
     const int pitch = stage().terms.pitch;
@@ -176,8 +176,8 @@ class PieceThread {
   // Where the first head's pieces go, if each has kStored bytes.
   template <int kStored>
   RK_DEVICE Two<char*> outputs(int32_t steps) const {
-    return {pinned(stepped(stream_.out, steps + pieces_[0], kStored)),
-            pinned(stepped(stream_.out, steps + pieces_[1], kStored))};
+    return {pinned(stepped(operand_.out, steps + pieces_[0], kStored)),
+            pinned(stepped(operand_.out, steps + pieces_[1], kStored))};
   }
 
   template <int kWords>
@@ -185,7 +185,7 @@ class PieceThread {
     constexpr int kStored = kWords * 4 / kPieces;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      char* at = pinned(stepped(first[i], h * stream_.out_steps.head, kStored));
+      char* at = pinned(stepped(first[i], h * operand_.out_steps.head, kStored));
       if (h == 0 || h < heads_) store_nth<kStored>(words[i], h % kPieces, at);
     }
   }
@@ -201,14 +201,14 @@ class PieceThread {
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h >= heads_) break;
-      if (h % kPieces == 0 || stream_.scale_step != 0)
-        words = quantised<T>(x_[h / kPieces], stream_.scale[(head_ + h) * stream_.scale_step]);
+      if (h % kPieces == 0 || operand_.scale_step != 0)
+        words = quantised<T>(x_[h / kPieces], operand_.scale[(head_ + h) * operand_.scale_step]);
       store(outputs<kPiece>(steps), h, words);
     }
   }
 
   const DirectPlan& plan_;
-  const DirectStream& stream_;
+  const DirectOperand& operand_;
   const DirectSeat& seat_;
   Settings settings_;
   Divisor::Result where_;

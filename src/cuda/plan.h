@@ -66,7 +66,7 @@ enum class Option : uint8_t {
 
 RK_HOST_DEVICE constexpr uint32_t bit(Option option) { return 1U << static_cast<int>(option); }
 
-// What a stream's arithmetic depends on, small enough to stay in registers.
+// What an operand's arithmetic depends on, small enough to stay in registers.
 struct Settings {
   uint32_t options = 0;
   float eps = 0;
@@ -165,7 +165,7 @@ struct Plan {
   bool vector_table = false;
   Lookup lookup;
   FaultRecord* faults = nullptr;
-  Layout layouts[kMaxStreams];
+  Layout layouts[kMaxOperands];
   Pass pass;
 };
 

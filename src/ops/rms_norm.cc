@@ -40,9 +40,9 @@ void forward(const rk_rms_norm_args& args, const rk_context* context) {
   const Rows rows = {&x, &out, pointer(residual), pointer(sum)};
   for (int64_t block = 0; block < rows.blocks(); ++block) {
     Pass pass = rows.blank_pass();
-    pass.streams[0].norm = norm;
-    pass.streams[0].in = rows.view(0, block);
-    pass.streams[0].out = rows.view(1, block);
+    pass.operands[0].norm = norm;
+    pass.operands[0].in = rows.view(0, block);
+    pass.operands[0].out = rows.view(1, block);
     pass.extras.residual = rows.view(2, block);
     pass.extras.sum = rows.view(3, block);
     group_rows(pass);
@@ -66,9 +66,9 @@ void backward(const rk_rms_norm_backward_args& args, rk_workspace* workspace,
          "make x and the gradients contiguous");
   }
   Backward described = {.pass = rows.blank_pass()};
-  described.pass.streams[0].norm = norm;
-  described.pass.streams[0].in = rows.view(0);
-  described.pass.streams[0].out = rows.view(1);
+  described.pass.operands[0].norm = norm;
+  described.pass.operands[0].in = rows.view(0);
+  described.pass.operands[0].out = rows.view(1);
   described.upstream[0] = rows.view(2);
   described.upstream_sum = rows.view(3);
   described.weight_gradient[0] = weight_gradient;

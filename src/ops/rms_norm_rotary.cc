@@ -51,18 +51,18 @@ void rms_norm_rotary(Call& call) {
   const Tensor* normalized = call.output(1, DType::kFloat32, {b, s, n, slice.extent});
   if (call.asking()) return;
 
-  Pass pass{.batch = batch, .tokens = tokens, .stream_count = 1};
-  Stream& stream = pass.streams[0];
-  stream.in = from_channel(x->view(-4, -3, -2, -1), slice.start);
-  stream.out = y->view(-3, -2, 0, -1);
-  stream.out.head = stream.out.channel * slice.width;
-  stream.norm = {.weight = scale->view(0, 0, 0, -1),
-                 .eps = epsilon,
-                 .stage = NormStage::kBeforeRotation,
-                 .divide = !prefill};
-  stream.heads = static_cast<int32_t>(x.size(2));
-  stream.width = static_cast<int32_t>(slice.width);
-  stream.rotate = true;
+  Pass pass{.batch = batch, .tokens = tokens, .operand_count = 1};
+  Operand& operand = pass.operands[0];
+  operand.in = from_channel(x->view(-4, -3, -2, -1), slice.start);
+  operand.out = y->view(-3, -2, 0, -1);
+  operand.out.head = operand.out.channel * slice.width;
+  operand.norm = {.weight = scale->view(0, 0, 0, -1),
+                  .eps = epsilon,
+                  .stage = NormStage::kBeforeRotation,
+                  .divide = !prefill};
+  operand.heads = static_cast<int32_t>(x.size(2));
+  operand.width = static_cast<int32_t>(slice.width);
+  operand.rotate = true;
   if (normalized != nullptr) pass.extras.widened = normalized->view(-4, -3, -2, -1);
   set_tables(pass, *cos, *sin);
   pass.rotation.pairs = static_cast<int32_t>(rotated / 2);
@@ -73,7 +73,7 @@ void rms_norm_rotary(Call& call) {
     set_ids(pass, *ids);
   }
   if (flatten) {
-    stream.out = unflatten(stream.out, tokens);
+    operand.out = unflatten(operand.out, tokens);
     pass.positions.ids = unflatten(pass.positions.ids, tokens);
   }
   pass.positions.keep_bad = keep_bad;

@@ -41,44 +41,44 @@ void describe_tokens(const rk_rotation& rotation, const Tensor& q, Pass& pass) {
   describe_rotation(rotation, q, pass);
 }
 
-Stream& add_stream(const Names& names, const Tensor& x, const rk_norm* norm, const Tensor& q,
+Operand& add_input(const Names& names, const Tensor& x, const rk_norm* norm, const Tensor& q,
                    Pass& pass) {
   x.require_dtype(q.dtype()).require_device_of(q);
   const Shape leading = {q.shape().sizes.first(q.rank() - 2)};
   require(x.rank() == q.rank() && Shape{x.shape().sizes.first(x.rank() - 2)} == leading, x.name(),
           " must have ", q.name(), "'s leading axes, ", leading, ", then heads and width, got ",
           x.shape());
-  Stream& stream = pass.streams[pass.stream_count++];
-  stream.in = heads_view(x);
-  stream.heads = narrow_extent(x.size(-2), "the number of heads");
-  stream.width = narrow_extent(x.size(-1), "the head width");
-  if (norm != nullptr) stream.norm = describe_norm(names.norm, *norm, x, stream.heads);
-  return stream;
+  Operand& operand = pass.operands[pass.operand_count++];
+  operand.in = heads_view(x);
+  operand.heads = narrow_extent(x.size(-2), "the number of heads");
+  operand.width = narrow_extent(x.size(-1), "the head width");
+  if (norm != nullptr) operand.norm = describe_norm(names.norm, *norm, x, operand.heads);
+  return operand;
 }
 
-void rotate(const Names& names, int64_t offset, const Pass& pass, Stream& stream) {
+void rotate(const Names& names, int64_t offset, const Pass& pass, Operand& operand) {
   const int64_t rotated = 2 * int64_t{pass.rotation.pairs};
-  const int64_t first = offset < 0 ? offset + stream.width : offset;
-  require(first >= 0 && first <= stream.width - rotated, "the table rotates ", rotated,
+  const int64_t first = offset < 0 ? offset + operand.width : offset;
+  require(first >= 0 && first <= operand.width - rotated, "the table rotates ", rotated,
           " channels from offset ", offset, ", which does not fit ", names.in, "'s width of ",
-          stream.width);
-  stream.rotate = true;
-  stream.offset = static_cast<int32_t>(first);
+          operand.width);
+  operand.rotate = true;
+  operand.offset = static_cast<int32_t>(first);
 }
 
-void add_operand(const Names& names, const rk_operand& operand, const rk_rope_args& args,
+void add_operand(const Names& names, const rk_operand& given, const rk_rope_args& args,
                  const Tensor& q, Pass& pass) {
-  const Tensor x(names.in, operand.in);
-  Stream& stream = add_stream(names, x, operand.norm, q, pass);
-  if (&operand != &args.v && pass.rotation.pairs > 0) {
-    rotate(names, args.rotation.offset, pass, stream);
-  } else if (stream.norm) {
-    stream.norm.stage = NormStage::kBeforeRotation;
+  const Tensor x(names.in, given.in);
+  Operand& operand = add_input(names, x, given.norm, q, pass);
+  if (&given != &args.v && pass.rotation.pairs > 0) {
+    rotate(names, args.rotation.offset, pass, operand);
+  } else if (operand.norm) {
+    operand.norm.stage = NormStage::kBeforeRotation;
   }
-  if (&operand == &args.q || args.cache == nullptr) {
-    stream.out = heads_view(Tensor(names.out, operand.out).require_like(x));
+  if (&given == &args.q || args.cache == nullptr) {
+    operand.out = heads_view(Tensor(names.out, given.out).require_like(x));
   } else {
-    require(operand.out == nullptr, names.in, " goes to the cache, so it must have no output");
+    require(given.out == nullptr, names.in, " goes to the cache, so it must have no output");
   }
 }
 
@@ -98,17 +98,17 @@ void forward(const rk_rope_args& args, const rk_context* context) {
   run(pass, q.device(), context);
 }
 
-void add_gradient(const Names& names, const rk_operand& operand, const rk_gradient& gradient,
+void add_gradient(const Names& names, const rk_operand& given, const rk_gradient& gradient,
                   int64_t offset, const Tensor& q, Backward& backward) {
-  const int index = backward.pass.stream_count;
+  const int index = backward.pass.operand_count;
   const Tensor upstream(names.upstream, gradient.upstream);
-  Stream& stream = add_stream(names, upstream, operand.norm, q, backward.pass);
-  rotate(names, offset, backward.pass, stream);
-  backward.upstream[index] = stream.in;
-  if (stream.norm) stream.in = heads_view(Tensor(names.in, operand.in).require_like(upstream));
-  stream.out = heads_view(Tensor(names.gradient, gradient.input).require_like(upstream));
+  Operand& operand = add_input(names, upstream, given.norm, q, backward.pass);
+  rotate(names, offset, backward.pass, operand);
+  backward.upstream[index] = operand.in;
+  if (operand.norm) operand.in = heads_view(Tensor(names.in, given.in).require_like(upstream));
+  operand.out = heads_view(Tensor(names.gradient, gradient.input).require_like(upstream));
   backward.weight_gradient[index] =
-      describe_weight_gradient(names.norm, operand.norm, gradient.weight, upstream);
+      describe_weight_gradient(names.norm, given.norm, gradient.weight, upstream);
 }
 
 void backward(const rk_rope_backward_args& args, rk_workspace* workspace,

@@ -99,26 +99,26 @@ struct CacheSide {
   const DLTensor* scale;
 };
 
-void describe_scale(const CacheSide& side, const Tensor& q, Stream& stream) {
-  const bool quantised = stream.out.dtype == DType::kFloat8E4M3FN;
+void describe_scale(const CacheSide& side, const Tensor& q, Operand& operand) {
+  const bool quantised = operand.out.dtype == DType::kFloat8E4M3FN;
   if (!quantised) {
     require(side.scale == nullptr, side.scale_name, " is only for a float8_e4m3fn cache, but ",
-            side.name, " is ", stream.out.dtype);
+            side.name, " is ", operand.out.dtype);
     return;
   }
   require(side.scale != nullptr, side.name, " is float8_e4m3fn, so ", side.scale_name,
           " is required");
   const Tensor scale(side.scale_name, side.scale);
   scale.require_dtype(DType::kFloat32).require_device_of(q);
-  require(scale.rank() <= 1 && (scale.count() == 1 || scale.count() == stream.heads),
-          side.scale_name, " must be one value or have shape [", stream.heads, "], got ",
+  require(scale.rank() <= 1 && (scale.count() == 1 || scale.count() == operand.heads),
+          side.scale_name, " must be one value or have shape [", operand.heads, "], got ",
           scale.shape());
-  stream.scale = scale.view(0, 0, -1, 0);
+  operand.scale = scale.view(0, 0, -1, 0);
 }
 
 // Returns the number of blocks and the block size.
 std::array<int64_t, 2> describe_side(const CacheSide& side, int32_t layout, const Tensor& q,
-                                     Stream& stream) {
+                                     Operand& operand) {
   const Tensor tensor(side.name, side.tensor);
   tensor.require_device_of(q);
   if (tensor.dtype() != q.dtype() && tensor.dtype() != DType::kFloat8E4M3FN) {
@@ -129,14 +129,14 @@ std::array<int64_t, 2> describe_side(const CacheSide& side, int32_t layout, cons
   const bool dense = layout == RK_CACHE_DENSE;
   const int slot_axis = paged ? -3 : -2;
   const int head_axis = paged ? -2 : -3;
-  require(tensor.rank() == 4 && tensor.size(head_axis) == stream.heads &&
-              tensor.size(-1) == stream.width,
+  require(tensor.rank() == 4 && tensor.size(head_axis) == operand.heads &&
+              tensor.size(-1) == operand.width,
           side.name, " must have shape [", dense ? "batch, " : "blocks, ",
-          paged ? "block_size, " : "", stream.heads, dense ? ", capacity" : "",
-          paged || dense ? "" : ", block_size", ", ", stream.width, "], got ", tensor.shape());
-  stream.out = tensor.view(-4, slot_axis, head_axis, -1);
-  stream.to_cache = true;
-  describe_scale(side, q, stream);
+          paged ? "block_size, " : "", operand.heads, dense ? ", capacity" : "",
+          paged || dense ? "" : ", block_size", ", ", operand.width, "], got ", tensor.shape());
+  operand.out = tensor.view(-4, slot_axis, head_axis, -1);
+  operand.to_cache = true;
+  describe_scale(side, q, operand);
   return {tensor.size(0), tensor.size(slot_axis)};
 }
 
@@ -176,9 +176,9 @@ void describe_cache(const rk_cache& cache, const Tensor& q, Pass& pass) {
   require(cache.layout >= RK_CACHE_PAGED && cache.layout <= RK_CACHE_DENSE,
           "the cache's layout must be an rk_cache_layout, got ", cache.layout);
   const auto k = describe_side({"the k cache", "k_scale", cache.k, cache.k_scale}, cache.layout, q,
-                               pass.streams[1]);
+                               pass.operands[1]);
   const auto v = describe_side({"the v cache", "v_scale", cache.v, cache.v_scale}, cache.layout, q,
-                               pass.streams[2]);
+                               pass.operands[2]);
   require(k == v, "the v cache must have the k cache's ", k[0], " x ", k[1], " slots, got ", v[0],
           " x ", v[1]);
 

@@ -12,7 +12,7 @@ namespace rk {
 // The table, the positions and the options.
 void describe_rotation(const rk_rotation& rotation, const Tensor& q, Pass& pass);
 
-// The slots, and the outputs of streams 1 and 2. The streams and the rotation come first.
+// The slots, and the outputs of operands 1 and 2. The operands and the rotation come first.
 void describe_cache(const rk_cache& cache, const Tensor& q, Pass& pass);
 
 }  // namespace rk

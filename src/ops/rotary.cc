@@ -75,13 +75,13 @@ void check_tables(const Input& cos, const Input& sin, DType dtype, int64_t colum
 }
 
 Pass rotate_heads(const Tensor& x, const Tensor& y, const Heads& heads) {
-  Pass pass{.batch = heads.batch, .tokens = heads.tokens, .stream_count = 1};
-  Stream& stream = pass.streams[0];
-  stream.in = head_view(x, heads.width);
-  stream.out = head_view(y, heads.width);
-  stream.heads = static_cast<int32_t>(heads.count);
-  stream.width = static_cast<int32_t>(heads.width);
-  stream.rotate = true;
+  Pass pass{.batch = heads.batch, .tokens = heads.tokens, .operand_count = 1};
+  Operand& operand = pass.operands[0];
+  operand.in = head_view(x, heads.width);
+  operand.out = head_view(y, heads.width);
+  operand.heads = static_cast<int32_t>(heads.count);
+  operand.width = static_cast<int32_t>(heads.width);
+  operand.rotate = true;
   pass.rotation.pairs = static_cast<int32_t>(heads.pairs);
   pass.rotation.read_interleaved = heads.interleaved;
   pass.rotation.write_interleaved = heads.interleaved;

@@ -36,15 +36,15 @@ void rotary_stride(Call& call) {
       out && !call.asking() ? &*out : call.output(0, x->dtype(), OutputShape::like(x));
   if (call.asking()) return;
 
-  Pass pass{.batch = x.size(0), .tokens = x.size(1), .stream_count = 1};
-  Stream& stream = pass.streams[0];
-  stream.in = from_channel(x->view(-4, -3, -2, -1), x.size(3) - rotated);
-  stream.out = from_channel(y->view(-4, -3, -2, -1), x.size(3) - rotated);
-  stream.heads = static_cast<int32_t>(x.size(2));
-  stream.width = static_cast<int32_t>(rotated);
-  stream.rotate = true;
+  Pass pass{.batch = x.size(0), .tokens = x.size(1), .operand_count = 1};
+  Operand& operand = pass.operands[0];
+  operand.in = from_channel(x->view(-4, -3, -2, -1), x.size(3) - rotated);
+  operand.out = from_channel(y->view(-4, -3, -2, -1), x.size(3) - rotated);
+  operand.heads = static_cast<int32_t>(x.size(2));
+  operand.width = static_cast<int32_t>(rotated);
+  operand.rotate = true;
   set_tables(pass, *cos, *sin);
-  pass.rotation.pairs = stream.width / 2;
+  pass.rotation.pairs = operand.width / 2;
   pass.rotation.rounding = Rounding::kFp32TiesAway;
   pass.rotation.full_width = true;
   pass.positions.source = PositionSource::kStarts;

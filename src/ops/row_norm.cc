@@ -15,8 +15,8 @@ constexpr int64_t kUsualTokenSize = 1 << 15;
 
 RowNorm::RowNorm(const Strided& x, const Strided& y, int row_axes, float epsilon)
     : border_(x.rank - row_axes) {
-  read(pass_.streams[0].in, x);
-  write(pass_.streams[0].out, y);
+  read(pass_.operands[0].in, x);
+  write(pass_.operands[0].out, y);
   norm() = {.eps = epsilon, .stage = NormStage::kBeforeRotation};
 }
 
@@ -80,8 +80,8 @@ void RowNorm::launch(const Call& call) {
   const auto size = [&](int axis) { return axis >= 0 ? x.sizes[axis] : 1; };
   pass_.batch = size(batch);
   pass_.tokens = size(token);
-  pass_.streams[0].heads = static_cast<int32_t>(size(head));
-  pass_.streams[0].width = static_cast<int32_t>(size(channel));
+  pass_.operands[0].heads = static_cast<int32_t>(size(head));
+  pass_.operands[0].width = static_cast<int32_t>(size(channel));
   norm().across_heads = row_axes == 2;
   group_rows(pass_);
   call.run(pass_);

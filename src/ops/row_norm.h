@@ -16,7 +16,7 @@ class RowNorm {
   RowNorm(const RowNorm&) = delete;
   RowNorm& operator=(const RowNorm&) = delete;
 
-  Norm& norm() { return pass_.streams[0].norm; }
+  Norm& norm() { return pass_.operands[0].norm; }
   Extras& extras() { return pass_.extras; }
 
   // Makes `view`, a member of norm() or extras(), show `layout` broadcast to x's shape.
@@ -33,7 +33,7 @@ class RowNorm {
   int64_t token_size() const;
   void launch(const Call& call);
 
-  Pass pass_{.stream_count = 1};
+  Pass pass_{.operand_count = 1};
   int border_;  // the first axis of a row
   int count_ = 0;
   std::array<Strided, kMaxViews> layouts_;

@@ -1,1 +1,1 @@
-"""Benchmarks. Run one from the repository's root as `python -m benchmarks.NAME`."""
+"""Benchmarks. `python -m benchmarks`, from the repository's root, lists them."""

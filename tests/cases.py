@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import ropekit as rk
-from tests.arrays import FP8, FP32
+from testing.arrays import FP8, FP32
 from tests.memory import MARGIN, pack, place
 
 TABLE_ROWS = 509

@@ -9,8 +9,8 @@ import pytest
 
 import ropekit as rk
 from ropekit import _native
-from tests import reference
-from tests.arrays import assert_same_bits
+from testing import reference
+from testing.arrays import assert_same_bits
 from tests.cases import Rows
 from tests.memory import Mirror, host
 

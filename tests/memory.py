@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from tests.arrays import assert_same_bits, to_numpy, to_torch
+from testing.arrays import assert_same_bits, to_numpy, to_torch
 
 ALIGNED_LAYOUTS = ("dense", "padded", "swapped")
 UNALIGNED_LAYOUTS = ("unaligned", "half_aligned", "ragged", "channel_stride", "transposed")

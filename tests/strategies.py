@@ -2,9 +2,9 @@
 
 import hypothesis.strategies as st
 
+from testing.reference import REVERSED_PAIRING
 from tests.cases import Form, Pass, Rows
 from tests.memory import ALIGNED_LAYOUTS, REVERSED_LAYOUTS, UNALIGNED_LAYOUTS
-from tests.reference import REVERSED_PAIRING
 
 DTYPES = ("bfloat16", "float16", "float32")
 PAIRINGS = tuple(REVERSED_PAIRING)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests import reference
-from tests.arrays import assert_same_bits
+from testing import reference
+from testing.arrays import assert_same_bits
 from tests.cases import Pass
 from tests.conftest import GPU_MARKS
 from tests.memory import to_device

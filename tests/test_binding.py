@@ -17,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ropekit as rk
 from ropekit import _native
-from tests import reference
-from tests.arrays import FLOATS, FP8, FP32, assert_same_bits, to_numpy, to_torch
+from testing import reference
+from testing.arrays import FLOATS, FP8, FP32, assert_same_bits, to_numpy, to_torch
 
 
 def append_arguments(place=np.asarray, dtype=FP32, tokens=3):

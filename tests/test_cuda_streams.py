@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests import reference
-from tests.arrays import assert_same_bits
+from testing import reference
+from testing.arrays import assert_same_bits
 from tests.cases import Form
 from tests.catalogue import CASES, FUSED, WIDE_ROWS
 from tests.checks import run

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests.arrays import assert_same_bits, to_numpy
+from testing.arrays import assert_same_bits, to_numpy
 from tests.checks import rms_norm_backward, rope_backward
 from tests.conftest import GPU_MARKS
 

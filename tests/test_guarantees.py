@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests.arrays import assert_same_bits
+from testing.arrays import assert_same_bits
 from tests.cases import Form, Pass, Rows
 from tests.catalogue import FUSED, WIDE_ROWS
 from tests.checks import check, run

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests.arrays import assert_same_bits
+from testing.arrays import assert_same_bits
 
 
 @pytest.fixture

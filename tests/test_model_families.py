@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import ropekit as rk
-from tests.arrays import assert_same_bits, differing, to_numpy
+from testing.arrays import assert_same_bits, differing, to_numpy
 
 BATCH, TOKENS, HEADS, KV_HEADS = 2, 160, 8, 4
 STEPWISE = {"rounding": "stepwise"}

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 import ropekit as rk
-from tests.arrays import assert_same_bits
+from testing.arrays import assert_same_bits
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in two sentences why the sky is blue, and why a sunset is red."

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests import reference
-from tests.arrays import FP8, FP32
+from testing import reference
+from testing.arrays import FP8, FP32
 from tests.cases import Form, Pass, Rows
 from tests.catalogue import HEAD_FORMS
 from tests.strategies import DTYPES, PAIRINGS

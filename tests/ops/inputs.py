@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ropekit import ops
-from tests.arrays import FLOATS, to_torch
+from testing.arrays import FLOATS, to_torch
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_layout = pytest.mark.parametrize("layout", ["dense", "sliced", "spread", "reversed axes"])

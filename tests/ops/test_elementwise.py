@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ropekit import ops
-from tests.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits
+from testing.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits
 from tests.ops.inputs import each_layout, place, run
 
 FP8 = [f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")]

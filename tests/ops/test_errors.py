@@ -7,7 +7,7 @@ import pytest
 
 from ropekit import ops
 from ropekit.ops import Spec
-from tests.arrays import BF16, FP16, FP32
+from testing.arrays import BF16, FP16, FP32
 
 
 def f(*shape, dtype=FP16):

@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.case import node
 
 from ropekit import ops
-from tests.arrays import to_numpy
+from testing.arrays import to_numpy
 from tests.ops.inputs import run
 
 COUNTS = {"RotaryEmbedding": 8, "RMSNormalization": 19, "Range": 4, "IsInf": 4, "IsNaN": 2}

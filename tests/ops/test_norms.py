@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ropekit as rk
-from tests import reference
-from tests.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits, to_numpy
+from testing import reference
+from testing.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits, to_numpy
 from tests.ops.inputs import each_dtype, each_layout, normal, positions, run, tables
 
 ROWS = 40

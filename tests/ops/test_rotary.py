@@ -6,8 +6,8 @@ import torch
 
 import ropekit as rk
 from ropekit import ops
-from tests import reference
-from tests.arrays import BF16, FP16, FP32, assert_same_bits, to_numpy
+from testing import reference
+from testing.arrays import BF16, FP16, FP32, assert_same_bits, to_numpy
 from tests.ops.inputs import each_dtype, each_layout, normal, place, positions, run, tables
 
 ROWS = 40

@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ropekit import ops
-from tests.arrays import assert_same_bits, to_torch
+from testing.arrays import assert_same_bits, to_torch
 from tests.ops.inputs import normal
 from tests.ops.test_errors import VALID
 

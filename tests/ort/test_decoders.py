@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import ropekit as rk
-from benchmarks import onnx_decoders as decoders
+from testing import onnx_decoders as decoders
 from tests.ort.models import assert_close, census, open_session, run, run_profiled
 
 FAMILIES = ("llama", "qwen3", "gemma3_text")

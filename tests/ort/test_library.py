@@ -11,8 +11,8 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import ropekit as rk
-from tests import reference
-from tests.arrays import FLOATS, assert_same_bits
+from testing import reference
+from testing.arrays import FLOATS, assert_same_bits
 from tests.ort.layers import layer, layer_inputs
 from tests.ort.models import assert_close, build, floats, open_session, run, run_profiled
 

@@ -5,7 +5,7 @@ import pytest
 
 import ropekit as rk
 from ropekit import ops
-from tests.arrays import BF16, FLOATS, FP8, FP16, FP32, assert_same_bits
+from testing.arrays import BF16, FLOATS, FP8, FP16, FP32, assert_same_bits
 from tests.ort.models import (
     assert_close,
     build,

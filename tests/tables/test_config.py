@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ropekit as rk
-from tests.arrays import assert_same_bits
+from testing.arrays import assert_same_bits
 
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 64}
 LINEAR = SIZES | {"rope_theta": 500000.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ropekit as rk
-from tests.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits, to_numpy, torch_dtype
+from testing.arrays import BF16, FLOATS, FP16, FP32, assert_same_bits, to_numpy, torch_dtype
 
 FREQUENCIES = (0.8 ** np.arange(67)).astype(FP32)
 

@@ -1,4 +1,4 @@
-"""When ropekit should take what it can run. benchmarks/onnx_operators.py measures the choices."""
+"""When ropekit should take what it can run. benchmarks/onnx/operators.py measures the choices."""
 
 import math
 

@@ -1,6 +1,6 @@
 """Norm + rotation of q and k, forward and backward, beside Liger's separate kernels.
 
-    python -m benchmarks.training
+    python -m benchmarks training
 
 bf16, 32 query and 8 KV heads of 128, one table row for each token, gradients of both weights.
 """
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import ropekit as rk
-from benchmarks import harness
+from benchmarks.common import harness
 
 HEADS, KV_HEADS, WIDTH, EPS = 32, 8, 128, 1e-6
 

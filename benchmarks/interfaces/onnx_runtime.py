@@ -10,10 +10,10 @@ from onnx import helper
 
 import ropekit as rk
 import ropekit.onnx
-from benchmarks.compare import OURS
-from benchmarks.harness import Call
-from benchmarks.onnx_sessions import Bound, Setting, make_model
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, verify
+from benchmarks.common.harness import Call
+from benchmarks.common.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, verify
+from benchmarks.kernels.compare import OURS
+from benchmarks.onnx.sessions import Bound, Setting, make_model
 
 Graph = tuple[list[onnx.NodeProto], dict[str, Any], list[str]]  # nodes, inputs, outputs
 

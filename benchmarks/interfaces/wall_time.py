@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import harness, workers
-from benchmarks.compare import OURS, best_peer, matches
-from benchmarks.interface_calls import INTERFACES, Calls
-from benchmarks.workloads import Hidden, Layer
+from benchmarks.common import harness, workers
+from benchmarks.common.workloads import Hidden, Layer
+from benchmarks.interfaces.calls import INTERFACES, Calls
+from benchmarks.kernels.compare import OURS, best_peer, matches
 
 CASES: dict[str, Layer | Hidden] = {
     "append, in place": Layer(),

@@ -1,6 +1,6 @@
 """Times single nodes in stock ONNX Runtime and on ropekit: what `claim="faster"` rests on.
 
-python -m benchmarks.onnx_operators [--device cuda]
+python -m benchmarks onnx_operators [--device cuda]
 """
 
 import argparse
@@ -13,8 +13,8 @@ from onnx import helper
 
 import ropekit as rk
 import ropekit.onnx
-from benchmarks import harness
-from benchmarks.onnx_sessions import (
+from benchmarks.common import harness
+from benchmarks.onnx.sessions import (
     Bound,
     Setting,
     compare,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Call
-from benchmarks.peers import destinations
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, Layer, LayerBuffers
+from benchmarks.common.harness import Call
+from benchmarks.common.workloads import EPS, Buffers, HiddenBuffers, Layer, LayerBuffers
+from benchmarks.peers.pytorch import destinations
 
 FLASHINFER_WIDTHS = (64, 128, 256, 512)
 

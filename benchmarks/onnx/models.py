@@ -1,7 +1,7 @@
 """Times Qwen3-0.6B-shaped exports in stock ONNX Runtime, and rewritten with ropekit.
 
-python -m benchmarks.onnx_models subgraph     # what the rewriter replaces in one layer
-python -m benchmarks.onnx_models model        # the whole model, with random weights
+python -m benchmarks onnx_models subgraph     # what the rewriter replaces in one layer
+python -m benchmarks onnx_models model        # the whole model, with random weights
 """
 
 import argparse
@@ -17,9 +17,9 @@ import torch
 
 import ropekit as rk
 import ropekit.onnx
-from benchmarks import harness
-from benchmarks import onnx_decoders as decoders
-from benchmarks.onnx_sessions import Bound, Setting, compare, repeated, repeated_inputs, title
+from benchmarks.common import harness
+from benchmarks.onnx.sessions import Bound, Setting, compare, repeated, repeated_inputs, title
+from testing import onnx_decoders as decoders
 
 HEADS, KV_HEADS, WIDTH = 16, 8, 128
 SHARED = ("angles",)

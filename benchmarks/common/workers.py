@@ -21,7 +21,7 @@ CORES = len(os.sched_getaffinity(0))
 CORES_PER_CPU_TIMING = 4
 # Many processes that import these at once take several times as long as one does.
 PRELOADED = [
-    "benchmarks.compare",
+    "benchmarks.kernels.compare",
     "torch._inductor.compile_fx",
     "torch._inductor.codegen.cuda_combined_scheduling",
     "triton",

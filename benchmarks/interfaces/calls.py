@@ -13,10 +13,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from benchmarks import c_api, peers
-from benchmarks.compare import COMBINED, COMPILED, CONTENDERS, OURS, Contender, available, checked
-from benchmarks.harness import Call
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, assert_near, verify
+from benchmarks.common.harness import Call
+from benchmarks.common.workloads import (
+    EPS,
+    Buffers,
+    HiddenBuffers,
+    LayerBuffers,
+    assert_near,
+    verify,
+)
+from benchmarks.interfaces import c_api
+from benchmarks.kernels.compare import (
+    COMBINED,
+    COMPILED,
+    CONTENDERS,
+    OURS,
+    Contender,
+    available,
+    checked,
+)
+from benchmarks.peers import pytorch
 
 Calls: TypeAlias = dict[str, Call]
 
@@ -93,9 +109,9 @@ def _run(buffers: Buffers) -> Any:
 
 def _compiled(buffers: Buffers) -> dict[str, Contender]:
     def ours(buffers: Buffers) -> Call:
-        return partial(peers.compile_once(_run), buffers)
+        return partial(pytorch.compile_once(_run), buffers)
 
-    return {OURS: ours, COMPILED: peers.compiled, COMBINED: peers.combined}
+    return {OURS: ours, COMPILED: pytorch.compiled, COMBINED: pytorch.combined}
 
 
 def _inference(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
@@ -119,7 +135,7 @@ def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Bu
         leaf.requires_grad_()
 
     def check(buffers: Buffers, forward: Call, _: bool) -> None:
-        expected = [x.clone() for x in _step(peers.eager(buffers), leaves, upstream)]
+        expected = [x.clone() for x in _step(pytorch.eager(buffers), leaves, upstream)]
         for actual, wanted in zip(_step(forward, leaves, upstream), expected, strict=True):
             assert_near(actual, wanted)
 
@@ -129,9 +145,9 @@ def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Bu
 
 
 def from_onnx_runtime(buffers: Buffers) -> Calls:
-    from benchmarks import onnx_workloads
+    from benchmarks.interfaces import onnx_runtime
 
-    return onnx_workloads.calls(buffers)
+    return onnx_runtime.calls(buffers)
 
 
 INTERFACES: dict[str, Callable[[Buffers], Calls]] = {

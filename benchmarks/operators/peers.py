@@ -1,6 +1,6 @@
-"""The named operators under torch.compile, for the forms that `operator_cases` has.
+"""The named operators under torch.compile, for the forms that `cases` has.
 
-As in `peers`, each token's row of the table is gathered outside the timed call.
+As in `benchmarks.peers`, each token's row of the table is gathered outside the timed call.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import ropekit as rk
-from benchmarks.formulas import Rotation, inverse_rms, normalise
-from benchmarks.operator_cases import WIDTH, Case
-from benchmarks.peers import compile_once
+from benchmarks.operators.cases import WIDTH, Case
+from benchmarks.peers.formulas import Rotation, inverse_rms, normalise
+from benchmarks.peers.pytorch import compile_once
 
 Outputs = tuple[Tensor, ...]
 

@@ -14,7 +14,7 @@ from onnx import helper
 
 import ropekit as rk
 import ropekit.onnx
-from benchmarks import harness
+from benchmarks.common import harness
 
 Inputs = Mapping[str, NDArray[Any]]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 import ropekit as rk
-from benchmarks import harness
-from benchmarks.compare import OURS, compare, make_parser, measure
-from benchmarks.workloads import Layer
+from benchmarks.common import harness
+from benchmarks.common.workloads import Layer
+from benchmarks.kernels.compare import OURS, compare, make_parser, measure
 
 TOKENS = (1, 128, 4096)
 DTYPES = ("float32", "float16", "bfloat16")
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--target", choices=rk.cpu_targets(), default=rk.cpu_targets()[0])
     options = parser.parse_args()
     if options.device != "cpu":
-        parser.error("this benchmark is of the CPU; benchmarks.fused has the GPU's")
+        parser.error("this benchmark is of the CPU; `fused` has the GPU's")
     rk.set_cpu_target(options.target)
     print(f"{options.target}, torch {torch.__version__}")
     for name in options.dtypes:

@@ -14,9 +14,9 @@ import torch
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from benchmarks import harness
-from benchmarks.onnx_sessions import make_model
-from benchmarks.operator_cases import HIDDEN, Case, all_cases
+from benchmarks.common import harness
+from benchmarks.onnx.sessions import make_model
+from benchmarks.operators.cases import HIDDEN, Case, all_cases
 from ropekit import ops
 
 ROUNDS = 3

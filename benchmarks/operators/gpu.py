@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import harness, operator_peers, workers
-from benchmarks.operator_cases import Case, all_cases
-from benchmarks.workloads import assert_near
+from benchmarks.common import harness, workers
+from benchmarks.common.workloads import assert_near
+from benchmarks.operators import peers
+from benchmarks.operators.cases import Case, all_cases
 from ropekit import ops
 
 RANGE_BYTES = 4 << 30
@@ -49,7 +50,7 @@ def check(task: Task) -> None:
     case = task.case
     inputs = case.make()
     on_cpu = [tensor.to("cpu", copy=True) for tensor in inputs]
-    theirs: Any = task.with_peer and [x.clone() for x in operator_peers.compiled(case, inputs)()]
+    theirs: Any = task.with_peer and [x.clone() for x in peers.compiled(case, inputs)()]
     outputs = case.run(*inputs)
     assert all(map(same_bits, outputs, case.run(*on_cpu))), f"{case.label}: differs from the CPU"
     for actual, wanted in zip(theirs, outputs, strict=True) if theirs else ():
@@ -67,7 +68,7 @@ def time_case(task: Task) -> list[float]:
     time = harness.device_time([partial(case.run, *each) for each in sets], moved, device)
     others = [copy_time(moved, device)]
     if task.with_peer:
-        calls = [operator_peers.compiled(case, each) for each in sets]
+        calls = [peers.compiled(case, each) for each in sets]
         others.append(harness.device_time(calls, moved, device))
     return [time, *(time / other for other in others)]
 

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from benchmarks import harness, libraries, peers
-from benchmarks.workloads import Buffers, Hidden, Layer, verify
+from benchmarks.common import harness
+from benchmarks.common.workloads import Buffers, Hidden, Layer, verify
+from benchmarks.peers import libraries, pytorch
 
 Contender: TypeAlias = Callable[[Any], harness.Call | None]
 """Takes one set of buffers, and returns the call that is timed on it, or None if it has none."""
@@ -31,9 +32,9 @@ def ropekit(buffers: Any) -> harness.Call:
 
 CONTENDERS: dict[str, Contender] = {
     OURS: ropekit,
-    EAGER: peers.eager,
-    COMPILED: peers.compiled,
-    COMBINED: peers.combined,
+    EAGER: pytorch.eager,
+    COMPILED: pytorch.compiled,
+    COMBINED: pytorch.combined,
     "FlashInfer": libraries.flashinfer,
     "Liger": libraries.liger,
 }

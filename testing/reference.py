@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropekit import Cache, Norm, Positions, Table
-from tests.arrays import FP8, FP32, to_numpy
+from testing.arrays import FP8, FP32, to_numpy
 
 Values: TypeAlias = NDArray[Any]
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import harness
-from benchmarks.compare import CONTENDERS, COPY, OURS, Times, compare, make_parser
-from benchmarks.workloads import Layer
+from benchmarks.common import harness
+from benchmarks.common.workloads import Layer
+from benchmarks.kernels.compare import CONTENDERS, COPY, OURS, Times, compare, make_parser
 
 TOKENS = (1, 32, 256, 2048, 16_384)
 TASKS = {

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import harness, workers
-from benchmarks.compare import (
+from benchmarks.common import harness, workers
+from benchmarks.common.workloads import Hidden, Layer
+from benchmarks.kernels.compare import (
     COMPILED,
     CONTENDERS,
     COPY,
@@ -24,8 +25,7 @@ from benchmarks.compare import (
     matches,
     measure,
 )
-from benchmarks.sweep_cases import WORKLOADS
-from benchmarks.workloads import Hidden, Layer
+from benchmarks.kernels.sweep_cases import WORKLOADS
 
 SMALL_TOKENS = (1, 256)
 LARGE_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}
@@ -57,7 +57,7 @@ def make_tasks(name: str, contenders: list[str], options: argparse.Namespace) ->
 
 
 def can_win(contender: str, workload: Layer | Hidden, tokens: int, device: str) -> bool:
-    """Leaves out chains of many kernels, which `benchmarks.fused` shows to be far behind."""
+    """Leaves out chains of many kernels, which `fused` shows to be far behind."""
     if device == "cpu":
         return contender != EAGER or tokens == 1
     if isinstance(workload, Hidden):

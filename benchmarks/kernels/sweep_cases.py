@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import Hidden, Layer
+from benchmarks.common.workloads import Hidden, Layer
 
 APPEND = Layer()
 ROPE = Layer(cache=None)

@@ -1,6 +1,6 @@
 """Whole transformers models on a GPU: stock, with Liger's rope and rms_norm, and patched.
 
-    python -m benchmarks.models [--shapes 0.6B 8B] [--modes eager compile compile-decode]
+    python -m benchmarks models [--shapes 0.6B 8B] [--modes eager compile compile-decode]
 
 bf16, SDPA, random weights. The variants share one set of weights and take turns. torch.compile
 sees the same graph patched or not, so each compiled mode has one column.
@@ -24,7 +24,7 @@ import torch
 import transformers
 from transformers.models.qwen3 import modeling_qwen3
 
-from benchmarks.harness import default_device, describe, print_table
+from benchmarks.common.harness import default_device, describe, print_table
 from ropekit import hf
 
 # hidden size, MLP size, layers, query heads, vocabulary, tied embeddings

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import ropekit as rk
-from benchmarks.harness import Call
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.common.harness import Call
+from benchmarks.common.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
 
 
 def _struct(pointers: str = "", **others: Any) -> Any:

@@ -5,9 +5,9 @@ Eager PyTorch is `F.rms_norm`.
 
 from __future__ import annotations
 
-from benchmarks import harness
-from benchmarks.compare import compare, make_parser
-from benchmarks.workloads import Hidden
+from benchmarks.common import harness
+from benchmarks.common.workloads import Hidden
+from benchmarks.kernels.compare import compare, make_parser
 
 TOKENS = (1, 32, 256, 2048, 16_384)
 

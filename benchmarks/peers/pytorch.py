@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import formulas
-from benchmarks.harness import Call
-from benchmarks.workloads import BLOCK_SIZE, EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.common.harness import Call
+from benchmarks.common.workloads import BLOCK_SIZE, EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.peers import formulas
 from ropekit import Norm
-from tests.reference import REVERSED_PAIRING
+from testing.reference import REVERSED_PAIRING
 
 
 def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 import ropekit as rk
 from ropekit import _native
-from tests import reference
-from tests.arrays import assert_same_bits
+from testing import reference
+from testing.arrays import assert_same_bits
 
 BLOCK_SIZE = 16
 EPS = 1e-6

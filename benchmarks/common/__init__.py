@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, timers, worker processes and reports."""

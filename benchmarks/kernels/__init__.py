@@ -1,0 +1,1 @@
+"""The pass and the norm, beside their peers and a copy."""

@@ -1,0 +1,1 @@
+"""Whole PyTorch models, stock and patched."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime, stock and with ropekit."""

@@ -30,7 +30,7 @@ test: $(STAMP)/ropekit $(call groups,test)
 	OMP_NUM_THREADS=1 python -m pytest -n auto --maxprocesses 8
 
 bench: $(STAMP)/ropekit $(call groups,bench)
-	python -m benchmarks fused
+	python -m benchmarks fused --plot build/fused.png
 
 lint: $(STAMP)/ropekit $(call groups,lint test)
 	ruff check .

@@ -1,1 +1,1 @@
-"""What the benchmarks share: workloads, timers, worker processes and reports."""
+"""What the benchmarks share: timers, worker processes and reports."""

@@ -33,15 +33,13 @@ def device_time(
     return cpu_time(calls, seconds) if device == "cpu" else graph_time(calls, moved_bytes)
 
 
-def copy_time(
-    moved_bytes: int, device: str, sets: int | None = None, seconds: float = 0.2
-) -> float:
+def copy_time(moved_bytes: int, device: str, seconds: float = 0.2) -> float:
     """The time of a copy that reads half of `moved_bytes` and writes the other half.
 
     On a GPU it is the faster of an elementwise kernel and a memcpy node.
     """
     count = max(moved_bytes // 8, 1)
-    sources = [torch.rand(count, device=device) for _ in range(sets or set_count(moved_bytes))]
+    sources = [torch.rand(count, device=device) for _ in range(set_count(moved_bytes))]
     pairs = [(source, torch.zeros_like(source)) for source in sources]
     ways = [[partial(target.copy_, source) for source, target in pairs]]
     if device != "cpu":
@@ -77,7 +75,7 @@ def _cell(value: object) -> str:
 
 
 def in_brief(times: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {_cell(time)}" for name, time in times.items())
+    return "; ".join(f"{name} {_cell(time)}" for name, time in times.items())
 
 
 def print_table(title: str, header: Sequence[object], rows: Sequence[Sequence[object]]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import ropekit as rk
 from benchmarks.common.harness import Call
-from benchmarks.common.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
 
 
 def _struct(pointers: str = "", **others: Any) -> Any:
@@ -79,6 +79,7 @@ def ropekit(buffers: Buffers) -> Call:
     if isinstance(buffers, LayerBuffers):
         function, (arguments, result) = library.rk_rope, _rope(buffers, at)
     else:
+        assert isinstance(buffers, HiddenBuffers)
         function, (arguments, result) = library.rk_rms_norm, _rms_norm(buffers, at)
     context = Context(threads=torch.get_num_threads())
     run = partial(function, ctypes.byref(arguments), ctypes.byref(context))

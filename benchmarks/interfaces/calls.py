@@ -14,7 +14,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.common.harness import Call
-from benchmarks.common.workloads import (
+from benchmarks.common.timing import OURS
+from benchmarks.interfaces import c_api
+from benchmarks.kernels.compare import CONTENDERS, checked
+from benchmarks.peers import COMBINED, COMPILED, EAGER, available, pytorch
+from benchmarks.peers.serving import Contender
+from benchmarks.workloads import (
     EPS,
     Buffers,
     HiddenBuffers,
@@ -22,19 +27,10 @@ from benchmarks.common.workloads import (
     assert_near,
     verify,
 )
-from benchmarks.interfaces import c_api
-from benchmarks.kernels.compare import (
-    COMBINED,
-    COMPILED,
-    CONTENDERS,
-    OURS,
-    Contender,
-    available,
-    checked,
-)
-from benchmarks.peers import pytorch
 
 Calls: TypeAlias = dict[str, Call]
+
+DIFFERENTIABLE = (OURS, EAGER, COMPILED, COMBINED, "Liger")
 
 
 def from_c(buffers: Buffers) -> Calls:
@@ -97,7 +93,8 @@ def from_numpy(buffers: Buffers) -> Calls:
 
 
 def _eager(buffers: Buffers) -> dict[str, Contender]:
-    return {name: CONTENDERS[name] for name in available(buffers.device) if COMPILED not in name}
+    names = OURS, *available(buffers.device)
+    return {name: CONTENDERS[name] for name in names if COMPILED not in name}
 
 
 def _run(buffers: Buffers) -> Any:
@@ -126,7 +123,7 @@ def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Bu
     """Forward and backward, with the gradients of the weights."""
     if isinstance(buffers, HiddenBuffers):
         leaves = [x for x in (buffers.x, buffers.residual, buffers.weight) if x is not None]
-    elif buffers.layer.inplace:
+    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace:
         return {}
     else:
         leaves = [*buffers.inputs, *(norm.weight for norm in buffers.norms if norm)]
@@ -139,7 +136,7 @@ def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Bu
         for actual, wanted in zip(_step(forward, leaves, upstream), expected, strict=True):
             assert_near(actual, wanted)
 
-    differentiable = {name: f for name, f in contenders(buffers).items() if name != "FlashInfer"}
+    differentiable = {name: f for name, f in contenders(buffers).items() if name in DIFFERENTIABLE}
     forwards = checked(buffers, differentiable, check)
     return {name: partial(_step, forward, leaves, upstream) for name, forward in forwards.items()}
 

@@ -11,9 +11,9 @@ from onnx import helper
 import ropekit as rk
 import ropekit.onnx
 from benchmarks.common.harness import Call
-from benchmarks.common.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, verify
-from benchmarks.kernels.compare import OURS
+from benchmarks.common.timing import OURS
 from benchmarks.onnx.sessions import Bound, Setting, make_model
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, verify
 
 Graph = tuple[list[onnx.NodeProto], dict[str, Any], list[str]]  # nodes, inputs, outputs
 
@@ -62,7 +62,7 @@ def calls(buffers: Buffers) -> dict[str, Call]:
         return {}
     if isinstance(buffers, HiddenBuffers):
         (nodes, tensors, outputs), shapes = _hidden(buffers), [buffers.x.shape] * 2
-    elif buffers.layer.inplace:
+    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace:
         return {}
     else:
         (nodes, tensors, outputs), shapes = _layer(buffers), [x.shape for x in buffers.inputs]

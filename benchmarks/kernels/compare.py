@@ -1,70 +1,58 @@
-"""Times contenders on one workload at several sizes, and reports them side by side."""
+"""Checks and times ropekit and its peers on workloads, and reports them side by side."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import random
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any, TypeAlias
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-import torch
+from benchmarks import peers
+from benchmarks.common import harness, report, timing
+from benchmarks.common.report import Report
+from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting, Times
+from benchmarks.peers import pytorch
+from benchmarks.peers.serving import Contender
+from benchmarks.workloads import Buffers, Hidden, Layer, verify
+from benchmarks.workloads.buffers import assert_same_weight_gradients
 
-from benchmarks.common import harness
-from benchmarks.common.workloads import Buffers, Hidden, Layer, verify
-from benchmarks.peers import libraries, pytorch
-
-Contender: TypeAlias = Callable[[Any], harness.Call | None]
-"""Takes one set of buffers, and returns the call that is timed on it, or None if it has none."""
-
-Times: TypeAlias = dict[str, list[float]]
-
-OURS, COPY, EAGER = "ropekit", "copy", "PyTorch eager"
-COMPILED, COMBINED = "torch.compile", "torch.compile, combo_kernels"
-GPU_PACKAGES = {"FlashInfer": "flashinfer", "Liger": "liger_kernel"}
+CONTENDERS: dict[str, Contender] = {OURS: lambda buffers: buffers.bind(), **peers.PEERS}
 
 
-def ropekit(buffers: Any) -> harness.Call:
-    call: harness.Call = buffers.bind()
-    return call
+@dataclass(frozen=True)
+class Task:
+    case: str
+    size: str
+    workload: Layer | Hidden
+    tokens: int
+    peers: Sequence[str]
+    setting: Setting
 
 
-CONTENDERS: dict[str, Contender] = {
-    OURS: ropekit,
-    EAGER: pytorch.eager,
-    COMPILED: pytorch.compiled,
-    COMBINED: pytorch.combined,
-    "FlashInfer": libraries.flashinfer,
-    "Liger": libraries.liger,
-}
-
-
-def make_parser(description: str | None, tokens: Sequence[int]) -> argparse.ArgumentParser:
+def make_parser(description: str | None, with_peers: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=harness.default_device())
-    parser.add_argument("--tokens", type=int, nargs="+", default=tokens)
     parser.add_argument(
-        "--only", nargs="+", metavar="WORD", help="contenders whose names hold one of these words"
+        "--peers",
+        nargs="?",
+        const="",
+        default="" if with_peers else None,
+        metavar="REGEX",
+        help="time the peers that match, or all of them",
     )
+    parser.add_argument("--no-peers", dest="peers", action="store_const", const=None)
+    timing.add_options(parser)
+    report.add_options(parser)
     return parser
 
 
-def matches(name: str, words: Sequence[str] | None) -> bool:
-    return words is None or any(word.lower() in name.lower() for word in words)
-
-
-@cache
-def available(device: str) -> list[str]:
-    """The contenders that can run on `device` here."""
-    missing = {
-        name for name, package in GPU_PACKAGES.items() if not importlib.util.find_spec(package)
-    }
-    for name in sorted(missing) if device == "cuda" else ():
-        print(f"{name} is left out: {GPU_PACKAGES[name]} is not installed", file=sys.stderr)
-    return [
-        name for name in CONTENDERS if name not in (GPU_PACKAGES if device == "cpu" else missing)
-    ]
+def chosen_peers(options: argparse.Namespace) -> list[str]:
+    if options.peers is None:
+        return []
+    return [name for name in peers.available(options.device) if re.search(options.peers, name)]
 
 
 def checked(
@@ -82,55 +70,64 @@ def checked(
         except Exception as error:
             if name == OURS:
                 raise
-            print(f"{name} is left out at {buffers.tokens} tokens: {error!r:.300}", file=sys.stderr)
+            print(f"{name} is left out at {buffers.tokens} tokens: {error!r:.600}", file=sys.stderr)
     return calls
 
 
-def measure(
-    workload: Layer | Hidden, names: Sequence[str], tokens: int, device: str, seconds: float = 0.2
-) -> dict[str, float]:
-    """Checks the contenders' results, and then times those that apply, all on the same buffers."""
-    moved = workload.token_bytes * tokens
-    sets = [workload.build(tokens, device) for _ in range(harness.set_count(moved))]
-    first = checked(sets[0], {name: CONTENDERS[name] for name in names})
-    calls: dict[str, Any] = {
-        name: [first[name], *map(CONTENDERS[name], sets[1:])] for name in first
-    }
-    return {name: harness.device_time(each, moved, device, seconds) for name, each in calls.items()}
+def prepare(task: Task) -> None:
+    """Compiles the peers: in any order, so that processes do not all wait for the same module."""
+    buffers = task.workload.build(task.tokens, task.setting.device)
+    for name in random.sample(task.peers, len(task.peers)):
+        with suppress(Exception):  # `measure` meets it again, and reports it
+            if call := CONTENDERS[name](buffers):
+                call()
 
 
-def best_peer(times: dict[str, float]) -> list[Any]:
-    """The best peer, and ropekit's time over that peer's."""
-    others = {name: time for name, time in times.items() if name not in (OURS, COPY)}
-    if not others:
-        return [None, None]
-    best = min(others, key=others.__getitem__)
-    return [best, times[OURS] / others[best]]
+def measure(task: Task) -> Times:
+    """Checks the contenders' results, and then times those that apply."""
+    buffers = task.workload.build(task.tokens, task.setting.device)
+    if buffers.backward:
+        assert_same_weight_gradients(buffers, buffers.run(), pytorch.eager(buffers)())
+    right = checked(buffers, {name: CONTENDERS[name] for name in (OURS, *task.peers)})
+    contenders = {name: CONTENDERS[name] for name in right}
+    moved_bytes = task.workload.token_bytes * task.tokens
+    return timing.time_contenders(buffers, contenders, moved_bytes, task.setting)
 
 
-def compare(title: str, workload: Layer | Hidden, options: argparse.Namespace) -> Times:
-    """Prints and returns the times of the contenders that `options` selects, and of a copy."""
-    torch.manual_seed(0)
-    device = options.device
-    harness.keep_freed_memory()
-    names = [name for name in available(device) if matches(name, options.only)]
-    columns = []
-    for tokens in options.tokens:
-        columns.append(measure(workload, names, tokens, device))
-        print(tokens, harness.in_brief(columns[-1]), file=sys.stderr, flush=True)
-    names = [name for name in names if all(name in column for column in columns)]
-    times = {name: [column[name] for column in columns] for name in names}
-    others = [row for name, row in times.items() if name != OURS]
-    times[COPY] = [harness.copy_time(workload.token_bytes * n, device) for n in options.tokens]
+def collect(tasks: Sequence[Task], options: argparse.Namespace) -> Report:
+    with_peers = any(task.peers for task in tasks)
+    return report.collect(prepare if with_peers else None, measure, tasks, options)
 
-    def ratios(above: Sequence[float], below: Sequence[float]) -> list[str]:
-        return [f"{a / b:.2f}x" for a, b in zip(above, below, strict=True)]
 
-    rows: list[list[object]] = [[name, *row] for name, row in times.items()]
-    if OURS in times and others:
-        fastest = [min(column) for column in zip(*others, strict=True)]
-        rows.append(["fastest peer / ropekit", *ratios(fastest, times[OURS])])
-    if OURS in times:
-        rows.append(["ropekit / copy", *ratios(times[OURS], times[COPY])])
-    harness.print_table(f"{title}: microseconds per call", ["tokens", *options.tokens], rows)
-    return times
+def by_library(by_size: Mapping[str, Times]) -> dict[str, list[float | None]]:
+    """For each library, the time of its fastest way at each size."""
+    result: dict[str, list[float | None]] = {}
+    for i, times in enumerate(by_size.values()):
+        for name, time in times.items():
+            row = result.setdefault(peers.library(name), [None] * len(by_size))
+            row[i] = min(time, row[i] or time)
+    return {name: result[name] for name in (*CONTENDERS, FLOOR, ERROR) if name in result}
+
+
+def print_tables(results: Report) -> None:
+    for case, by_size in results.times.items():
+        rows: list[list[object]] = [[name, *row] for name, row in by_library(by_size).items()]
+        over_peers = [timing.best_peer(times)[1] for times in by_size.values()]
+        if any(over_peers):
+            rows.append(["ropekit / best peer", *over_peers])
+        rows.append(["ropekit / floor", *(x[OURS] / x[FLOOR] for x in by_size.values())])
+        harness.print_table(f"{case}, microseconds", ["", *by_size], rows)
+
+
+def compare(cases: Mapping[str, Layer | Hidden], options: argparse.Namespace) -> Report:
+    """Prints a table for each of the cases that `options` selects, at each of `options.tokens`."""
+    names, setting = chosen_peers(options), timing.setting(options)
+    tasks = [
+        Task(case, report.size_name(tokens), workload, tokens, names, setting)
+        for case, workload in cases.items()
+        for tokens in options.tokens
+        if re.search(options.only, case)
+    ]
+    results = collect(tasks, options)
+    print_tables(results)
+    return results

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.common.workloads import Hidden, Layer
+from benchmarks.workloads import Hidden, Layer
 
 APPEND = Layer()
 ROPE = Layer(cache=None)
@@ -15,6 +15,8 @@ ROTATE = Layer(cache=None, norm=None)
 TRAILING: dict[str, Any] = {"width": 192, "rotated": 64, "offset": -64}
 LATENT: dict[str, Any] = TRAILING | {"heads": 128, "kv_heads": 1, "k_width": 64, "layout": "dense"}
 AS_TRANSFORMERS: dict[str, Any] = {"rounding": "stepwise", "positions": "rows", "layout": "dense"}
+ACROSS, UNIT_OFFSET = {"across_heads": True}, {"unit_offset": True}
+DIFFUSION: dict[str, Any] = {"pairing": "interleaved", "table_dtype": torch.float32}
 VISION: dict[str, Any] = {"heads": 16, "kv_heads": 16, "width": 72, "positions": "rows"}
 VISION |= {"table_dtype": torch.float32, "inplace": False}
 
@@ -36,9 +38,9 @@ APPEND_CHANGES: dict[str, dict[str, Any]] = {
         "norm": {"round_before_weight": True},
     },
     "divide": {"norm": {"divide": True}},
-    "unit offset": {"norm": {"unit_offset": True}},
+    "unit offset": {"norm": UNIT_OFFSET},
     "norm after rotation": {"norm": {"after_rotation": True}},
-    "norm across heads": {"norm": {"across_heads": True}},
+    "norm across heads": {"norm": ACROSS},
     "norm on v": {"v_norm": True},
     "no norm": {"norm": None},
     "latent attention": LATENT
@@ -57,16 +59,20 @@ APPEND_CHANGES: dict[str, dict[str, Any]] = {
     "new q": {"inplace": False},
     "unaligned": {"layout": "unaligned"},
     "unaligned width 100": {"width": 100},
+    "width 120 (H2O-Danube3)": {"width": 120},
+    "norm across 40 + 8 heads (OLMo 2 32B)": {"heads": 40, "norm": ACROSS},
     "batch of 64, dense cache": {"batch": 64, "positions": "scattered", "cache": "dense"},
 }
 ROPE_CHANGES: dict[str, dict[str, Any]] = {
     "as transformers": AS_TRANSFORMERS | {"inplace": False},
+    "interleaved, width 96, fp32 table (Lumina 2)": DIFFUSION | {"heads": 24, "width": 96},
     "backward": {"backward": True},
     "backward as transformers": AS_TRANSFORMERS | {"backward": True},
     "backward, width 64": {"backward": True, "width": 64},
+    "backward, width 72": {"backward": True, "width": 72},
     "backward, 64 of 256 rotated": {"backward": True, "width": 256, "rotated": 64},
     "backward, width 512": {"backward": True, "width": 512},
-    "backward across heads": {"backward": True, "norm": {"across_heads": True}},
+    "backward across heads": {"backward": True, "norm": ACROSS},
     "backward, fp32": {"backward": True, "dtype": torch.float32},
 }
 ROTATE_CHANGES: dict[str, dict[str, Any]] = {
@@ -81,6 +87,7 @@ ROTATE_CHANGES: dict[str, dict[str, Any]] = {
     "unaligned": {"layout": "unaligned"},
     "fp32": {"dtype": torch.float32},
     "backward": {"backward": True},
+    "backward, width 72": {"backward": True, "width": 72},
 }
 HIDDEN_CHANGES: dict[str, dict[str, Any]] = {
     "residual": {"residual": True},
@@ -90,6 +97,25 @@ HIDDEN_CHANGES: dict[str, dict[str, Any]] = {
     "unaligned": {"unaligned": True},
     "backward": {"backward": True},
     "backward with residual": {"backward": True, "residual": True},
+}
+BACKWARD_WIDTHS = (128, 1024, 1152, 12_288, 16_384)
+# A layer's first numbers are its query heads, its key/value heads and their width.
+MODELS: dict[str, Layer | Hidden] = {
+    "Qwen3-235B-A22B, append": Layer(64, 4),
+    "Gemma 3 1B, append": Layer(4, 1, 256, norm=UNIT_OFFSET),
+    "Gemma 3 27B, append": Layer(32, 16, norm=UNIT_OFFSET),
+    "GLM-4.5, append": Layer(96, 8, rotated=64),
+    "MiniMax-M2, append": Layer(48, 8, rotated=64, norm=ACROSS),
+    "gpt-oss, append": Layer(64, 8, 64, norm=None),
+    "Phi-4-mini, append": Layer(24, 8, rotated=96, norm=None),
+    "MiMo-V2-Flash, append": Layer(64, 4, 192, v_width=128, rotated=64, norm=None),
+    "Pythia 2.8B, append": Layer(32, 32, 80, rotated=20, norm=None, dtype=torch.float16),
+    "GPT-J, append": Layer(16, 16, 256, rotated=64, norm=None, pairing="interleaved"),
+    "Qwen2.5-VL vision, rotate": replace(ROTATE, **VISION | {"width": 80}),
+    "Wan 2.1 14B, rope": Layer(40, 40, norm=ACROSS, cache=None, layout="dense", **DIFFUSION),
+    "OLMo 2 13B, rope backward": Layer(40, 40, norm=ACROSS, cache=None, backward=True),
+    "gpt-oss, rms_norm with residual": Hidden(2880, residual=True),
+    "Qwen2.5-7B, rms_norm backward": Hidden(3584, backward=True),
 }
 
 
@@ -103,5 +129,6 @@ WORKLOADS: dict[str, Layer | Hidden] = {
     **_family("rotate", ROTATE, ROTATE_CHANGES),
     **_family("rms_norm 4096", Hidden(), HIDDEN_CHANGES),
     **{f"rms_norm {w}": Hidden(w) for w in (128, 576, 1024, 1152, 2560, 7168, 16_384, 40_000)},
-    **{f"rms_norm {w}, backward": Hidden(w, backward=True) for w in (128, 1024, 16_384)},
+    **{f"rms_norm {w}, backward": Hidden(w, backward=True) for w in BACKWARD_WIDTHS},
+    **{f"model {name}": workload for name, workload in MODELS.items()},
 }

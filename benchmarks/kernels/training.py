@@ -95,7 +95,3 @@ def main() -> None:
     for title, lines in rows.items():
         header = ["tokens", *variants, "best peer / ropekit"]
         harness.print_table(f"Forward + backward, us, {title}", header, lines)
-
-
-if __name__ == "__main__":
-    main()

@@ -161,7 +161,3 @@ def main() -> None:
                 continue
             for route in arguments.routes:
                 time_model(folder, route, arguments.dtype, setting, arguments.prefill)
-
-
-if __name__ == "__main__":
-    main()

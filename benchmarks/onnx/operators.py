@@ -76,7 +76,3 @@ def main() -> None:
         header = ["node", *(h for n in TOKENS for h in (f"stock, {n} tokens", "ropekit", "ratio"))]
         table = [[label, *row] for label, row in rows.items()]
         harness.print_table(title(f"Microseconds per node, {dtype}", setting), header, table)
-
-
-if __name__ == "__main__":
-    main()

@@ -27,6 +27,7 @@ class Case:
     make: Callable[[], tuple[Tensor, ...]]
     options: dict[str, Any] = field(default_factory=dict)
     read: float = 1.0
+    prepared: Any = None  # What the peer makes once for all layers.
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         result = getattr(ops, self.name)(*inputs, **self.options)

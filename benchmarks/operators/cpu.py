@@ -112,7 +112,3 @@ def main() -> None:
         ]
         title = f"{name}: microseconds, speed-up over ONNX Runtime, and time over a copy's"
         harness.print_table(title, ["operator", *header], rows)
-
-
-if __name__ == "__main__":
-    main()

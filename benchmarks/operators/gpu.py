@@ -1,81 +1,98 @@
-"""Every named operator on a GPU, beside a copy (or a fill) of the same bytes, and torch.compile."""
+"""Every named operator on a GPU, beside the floor (for Range, a fill) and torch.compile."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from benchmarks.common import harness, workers
-from benchmarks.common.workloads import assert_near
+from benchmarks.common import harness, report, timing
+from benchmarks.common.timing import OURS, Setting, Times
 from benchmarks.operators import peers
-from benchmarks.operators.cases import Case, all_cases
+from benchmarks.operators.cases import ROWS, Case, all_cases
+from benchmarks.peers import COMPILED
+from benchmarks.workloads import assert_near
 from ropekit import ops
 
 RANGE_BYTES = 4 << 30
+CPU_CHECKED_TOKENS = 256
 
-copy_time = cache(harness.copy_time)
 
-
-def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.view(torch.uint8), b.to(a.device).view(torch.uint8))
+
+
+@cache
+def cases(dtype: str, tokens: int, device: str) -> dict[str, Case]:
+    """By full names: an indented label is a variation of the last one that is not."""
+    result, family = {}, ""
+    for case in all_cases(tokens, getattr(torch, dtype), device):
+        varies = case.label.startswith(" ")
+        family = family if varies else case.label
+        result[f"{dtype} {family}" + f", {case.label.strip()}" * varies] = case
+    return result
 
 
 @dataclass(frozen=True)
 class Task:
+    case: str
+    size: str
     dtype: str
-    index: int
     tokens: int
-    device: str
     with_peer: bool
-
-    @property
-    def case(self) -> Case:
-        return cases(self.dtype, self.tokens, self.device)[self.index]
+    setting: Setting
 
 
-@cache
-def cases(dtype: str, tokens: int, device: str) -> list[Case]:
-    return list(all_cases(tokens, getattr(torch, dtype), device))
+class Operands:
+    """One layer's inputs. It shares tables and positions with the others, but not weights."""
+
+    def __init__(self, case: Case, tokens: int) -> None:
+        def is_weight(x: Tensor) -> bool:
+            return x.is_floating_point() and x.ndim <= 2 and len(x) != ROWS
+
+        first, *rest = case.make()
+        self.case, self.tokens, self.fresh = case, tokens, [first]
+        self.inputs = first, *(x.clone() if is_weight(x) else x for x in rest)
+
+    def another(self) -> Operands:
+        return Operands(self.case, self.tokens)
 
 
-def check(task: Task) -> None:
-    harness.keep_freed_memory()
-    case = task.case
-    inputs = case.make()
-    on_cpu = [tensor.to("cpu", copy=True) for tensor in inputs]
-    theirs: Any = task.with_peer and [x.clone() for x in peers.compiled(case, inputs)()]
+def check(task: Task) -> Operands:
+    """Against PyTorch, and where that is quick also bit for bit against the CPU."""
+    operands = Operands(cases(task.dtype, task.tokens, task.setting.device)[task.case], task.tokens)
+    case, inputs = operands.case, operands.inputs
+    theirs = [
+        x.clone() for x in (peers.compiled if task.with_peer else peers.eager)(case, inputs)()
+    ]
     outputs = case.run(*inputs)
-    assert all(map(same_bits, outputs, case.run(*on_cpu))), f"{case.label}: differs from the CPU"
-    for actual, wanted in zip(theirs, outputs, strict=True) if theirs else ():
+    for actual, wanted in zip(outputs, theirs, strict=True):
         assert_near(actual, wanted)
-    del inputs, theirs, outputs
-    torch.cuda.empty_cache()
+    if task.tokens <= CPU_CHECKED_TOKENS:
+        on_cpu = case.run(*(x.to("cpu", copy=True) for x in inputs))
+        assert all(map(same_bits, outputs, on_cpu)), "it differs from the CPU"
+    return operands
 
 
-def time_case(task: Task) -> list[float]:
-    """ropekit's time, and its ratio to a copy's and to the peer's."""
-    case, device = task.case, task.device
-    inputs = case.make()
-    moved = case.moved_bytes(inputs, case.run(*inputs))
-    sets = [inputs, *(case.make() for _ in range(harness.set_count(moved) - 1))]
-    time = harness.device_time([partial(case.run, *each) for each in sets], moved, device)
-    others = [copy_time(moved, device)]
-    if task.with_peer:
-        calls = [peers.compiled(case, each) for each in sets]
-        others.append(harness.device_time(calls, moved, device))
-    return [time, *(time / other for other in others)]
-
-
-def check_and_time(task: Task) -> list[float]:
+def prepare(task: Task) -> None:
     check(task)
-    return time_case(task)
+
+
+def measure(task: Task) -> Times:
+    first = check(task)
+    case = first.case
+    contenders: dict[str, Callable[[Operands], harness.Call]] = {
+        OURS: lambda operands: partial(case.run, *operands.inputs)
+    }
+    if task.with_peer:
+        contenders[COMPILED] = lambda operands: peers.compiled(case, operands.inputs)
+    moved_bytes = case.moved_bytes(first.inputs, case.run(*first.inputs))
+    return timing.time_contenders(first, contenders, moved_bytes, task.setting)
 
 
 def time_range(dtype: torch.dtype, size: int, device: str) -> list[object]:
@@ -100,37 +117,26 @@ def every_1024th(inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16_384])
-    parser.add_argument("--dtypes", nargs="*", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--range-bytes", type=int, default=RANGE_BYTES, help="0 leaves Range out")
-    parser.add_argument("--only", default="", help="a regular expression for operators' names")
     parser.add_argument("--peers", action="store_true", help="also time torch.compile")
-    workers.add_option(parser)
-    arguments = parser.parse_args()
-    device, sizes = harness.default_device(), arguments.tokens
-    print(harness.describe(device))
+    timing.add_options(parser)
+    report.add_options(parser)
+    options = parser.parse_args()
     tasks = [
-        Task(dtype, index, tokens, device, arguments.peers)
-        for dtype in arguments.dtypes
-        for index, case in enumerate(cases(dtype, 1, "cpu"))
-        for tokens in sizes
-        if re.search(arguments.only, case.name)
+        Task(case, report.size_name(tokens), dtype, tokens, options.peers, timing.setting(options))
+        for dtype in options.dtypes
+        for case in cases(dtype, 1, "cpu")
+        for tokens in options.tokens
+        if re.search(options.only, case)
     ]
-    outcomes: Iterator[list[float]] = map(check_and_time, tasks)
-    if arguments.peers:
-        outcomes = workers.prepare_then_time(check, time_case, tasks, device, arguments.jobs)
-    ratios = ["/ copy", "/ torch.compile"][: 1 + arguments.peers]
-    header = ["operator", *(cell for n in sizes for cell in (f"{n:,} tokens", *ratios))]
-    for dtype, group in groupby(zip(tasks, outcomes, strict=True), lambda pair: pair[0].dtype):
-        rows: dict[int, list[object]] = {}
-        for task, cells in group:
-            rows.setdefault(task.index, [cases(dtype, 1, "cpu")[task.index].label]).extend(cells)
-        harness.print_table(f"{dtype}, microseconds", header, list(rows.values()))
-    if size := arguments.range_bytes:
+    if (size := options.range_bytes) and re.search(options.only, "Range"):
         dtypes = (torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
-        ranges = [time_range(dtype, size, device) for dtype in dtypes]
+        ranges = [time_range(dtype, size, options.device) for dtype in dtypes]
         title = f"Range of {size >> 20:,} MiB, microseconds"
         harness.print_table(title, ["dtype", "ropekit", "fill", "ratio"], ranges)
-
-
-if __name__ == "__main__":
-    main()
+        if not tasks:
+            return
+    results = report.collect(prepare if options.peers else None, measure, tasks, options)
+    results.print_ratios(options.peers)
+    results.exit()

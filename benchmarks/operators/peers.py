@@ -50,7 +50,13 @@ def _predicate(test: Any, x: Tensor) -> Outputs:
     return (test(x.half() if x.dtype == torch.float8_e5m2 else x),)
 
 
-def _rotation(options: dict[str, Any], ids: Tensor | None, cos: Tensor, sin: Tensor) -> Rotation:
+def _rotation(case: Case, ids: Tensor | None, cos: Tensor, sin: Tensor) -> Rotation:
+    case.prepared = case.prepared or _gather(case.options, ids, cos, sin)
+    rotation: Rotation = case.prepared
+    return rotation
+
+
+def _gather(options: dict[str, Any], ids: Tensor | None, cos: Tensor, sin: Tensor) -> Rotation:
     if sections := options.get("mrope_section"):
         assert ids is not None
         axes = list(rk.axis_map(sections, interleaved=bool(options.get("mrope_layout"))))
@@ -66,10 +72,10 @@ def _statement(case: Case, x: Tensor, *rest: Tensor) -> partial[Outputs]:
     options = case.options
     match case.name:
         case "rotary_embedding":
-            return partial(_rotary, x, _rotation(options, (*rest, None)[2], *rest[:2]))
+            return partial(_rotary, x, _rotation(case, (*rest, None)[2], *rest[:2]))
         case "contrib_rotary_embedding" | "m_rotary_embedding":
             ids = rest[0] if rest[0].ndim > 1 else rest[0] + torch.arange(x.shape[1]).to(x.device)
-            return partial(_rotary, x, _rotation(options, ids, *rest[1:]))
+            return partial(_rotary, x, _rotation(case, ids, *rest[1:]))
         case "rotary_stride":
             sin, cos = (table[: x.shape[1], None] for table in rest[:2])
             return partial(_rotary_stride, x, sin, cos, rest[2])
@@ -78,7 +84,7 @@ def _statement(case: Case, x: Tensor, *rest: Tensor) -> partial[Outputs]:
         case "is_nan" | "is_inf":
             return partial(_predicate, torch.isnan if case.name == "is_nan" else torch.isinf, x)
     x = x.narrow(-1, options.get("input_start", 0), options.get("input_width", x.shape[-1]))
-    rotation = _rotation(options, *rest[1:]) if case.name == "rms_norm_rotary" else None
+    rotation = _rotation(case, *rest[1:]) if case.name == "rms_norm_rotary" else None
     return partial(_norm, x, rk.Norm(rest[0], 1e-6 if rotation else 1e-5), rotation, options)
 
 

@@ -1,6 +1,6 @@
 """Any workload as PyTorch does it, eagerly or compiled.
 
-Here and in `libraries`, whatever a model could prepare once for all its layers, such as each
+For every peer, whatever a model could prepare once for all its layers, such as each
 token's row of the table, is prepared outside the timed call. ropekit is given no such help.
 """
 
@@ -13,37 +13,47 @@ import torch
 from torch import Tensor
 
 from benchmarks.common.harness import Call
-from benchmarks.common.workloads import BLOCK_SIZE, EPS, Buffers, HiddenBuffers, LayerBuffers
 from benchmarks.peers import formulas
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.workloads.layer import BLOCK_SIZE
 from ropekit import Norm
 from testing.reference import REVERSED_PAIRING
 
 
-def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
-    caches, slots = [buffers.cache.k, buffers.cache.v], buffers.slots.view(buffers.leading)
-    index: tuple[Any, ...]
+def _index(buffers: LayerBuffers) -> tuple[Any, ...]:
+    slots = buffers.slots.view(buffers.leading)
     if buffers.layer.cache != "paged":
-        index = slots // caches[0].shape[2], slice(None), slots % caches[0].shape[2]
-    elif buffers.tokens == 1:  # Inductor joins two stores only if they share more than 8 bytes.
-        index = slots // BLOCK_SIZE, slots % BLOCK_SIZE
-    else:
-        caches, index = [x.flatten(0, 1) for x in caches], (slots,)
-    return [formulas.Destination(x, index, buffers.cache.k_scale) for x in caches]
+        size = buffers.cache.k.shape[2]
+        return slots // size, slice(None), slots % size
+    if buffers.tokens == 1:  # Inductor joins two stores only if they share more than 8 bytes.
+        return slots // BLOCK_SIZE, slots % BLOCK_SIZE
+    return (slots,)
+
+
+def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
+    cache, index = buffers.cache, buffers.once("index", partial(_index, buffers))
+    caches = [x.flatten(0, 1) if len(index) == 1 else x for x in (cache.k, cache.v)]
+    return [formulas.Destination(x, index, cache.k_scale) for x in caches]
+
+
+def _rotation(buffers: LayerBuffers) -> formulas.Rotation:
+    layer, (cos, sin) = buffers.layer, buffers.table_rows()
+    if layer.backward:
+        pairing = REVERSED_PAIRING[layer.pairing]
+        return formulas.Rotation(cos, -sin, pairing, layer.offset, alone=True)
+    alone = layer.norm is None and not layer.cache
+    return formulas.Rotation(cos, sin, layer.pairing, layer.offset, alone)
 
 
 def _layer(buffers: LayerBuffers) -> partial[Any]:
     layer, inputs, norms = buffers.layer, buffers.inputs, buffers.norms
-    cos, sin = buffers.table_rows()
+    rotation = buffers.once("rotation", partial(_rotation, buffers))
     if layer.backward:
         pairs = zip(inputs, norms, strict=True)
         saved = [(x, formulas.inverse_rms(x, norm), norm) for x, norm in pairs if norm]
-        pairing = REVERSED_PAIRING[layer.pairing]
-        reverse = formulas.Rotation(cos, -sin, pairing, layer.offset, alone=True)
         if saved:
-            return partial(formulas.rope_backward, buffers.upstream, saved, reverse)
-        return partial(formulas.rope, buffers.upstream, norms, reverse)
-    alone = layer.norm is None and not layer.cache
-    rotation = formulas.Rotation(cos, sin, layer.pairing, layer.offset, alone)
+            return partial(formulas.rope_backward, buffers.upstream, saved, rotation)
+        return partial(formulas.rope, buffers.upstream, norms, rotation)
     if not layer.cache:
         return partial(formulas.rope, inputs, norms, rotation)
     norms = [*norms, buffers.v_norm]
@@ -59,7 +69,10 @@ def _hidden(buffers: HiddenBuffers) -> partial[Any]:
 
 
 def _statement(buffers: Buffers) -> partial[Any]:
-    return _layer(buffers) if isinstance(buffers, LayerBuffers) else _hidden(buffers)
+    if isinstance(buffers, LayerBuffers):
+        return _layer(buffers)
+    assert isinstance(buffers, HiddenBuffers)
+    return _hidden(buffers)
 
 
 def _fused_norm_backward(buffers: HiddenBuffers) -> Call:

@@ -1,42 +1,33 @@
-"""Describes what is timed, makes its buffers on a device, and checks ropekit's result on them."""
+"""The work between a projection and attention: norm, rotation and append, or their gradient."""
 
 from __future__ import annotations
 
+import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import ropekit as rk
-from ropekit import _native
+from benchmarks.workloads.buffers import EPS, Buffers, make_weight, sample
 from testing import reference
-from testing.arrays import assert_same_bits
 
-BLOCK_SIZE = 16
-EPS = 1e-6
-SAMPLED_TOKENS = 8
+THETA = 1e6
+FIRST_POSITION = 512  # Position 0 rotates nothing, and would check nothing.
 SCATTERED_ROWS = 131_072
-# Absolute and relative, for peers. Those of fp8 are in its own units, and allow one step.
-TOLERANCE, FP8_TOLERANCE = (0.05, 0.02), (2.0, 0.125)
-
-
-def sample(tokens: int) -> list[int]:
-    """The tokens whose results are checked: evenly spread, with the first and the last."""
-    return sorted({i * (tokens - 1) // (SAMPLED_TOKENS - 1) for i in range(SAMPLED_TOKENS)})
-
-
-def make_weight(count: int, dtype: torch.dtype, device: str, unit_offset: bool = False) -> Tensor:
-    """Factors of 1 or -1. Repeated in place, others would shrink channels to subnormals."""
-    return (torch.randint(2, (count,), device=device) * 2 - 1 - int(unit_offset)).to(dtype)
+BLOCK_SIZE = 16
+MIN_BLOCKS = 64  # So that the caches of different layers share no page of memory.
+PADDING_HEADS = 2  # After v, in the padded layout.
+NORM_FLAGS = ("divide", "round_before_weight", "unit_offset", "across_heads", "after_rotation")
 
 
 @lru_cache(maxsize=1)
 def make_table(rows: int, pairs: int, dtype: torch.dtype, device: str) -> rk.Table:
-    frequencies = 1e6 ** -(torch.arange(pairs, device=device) / pairs)
+    frequencies = THETA ** -(torch.arange(pairs, device=device) / pairs)
     angles = torch.arange(rows, device=device)[:, None] * frequencies
     return rk.Table(angles.cos().to(dtype), angles.sin().to(dtype))
 
@@ -54,7 +45,7 @@ class Layer:
     offset: int = 0
     dtype: torch.dtype = torch.bfloat16
     table_dtype: torch.dtype | None = None
-    layout: str = "packed"  # or dense, head_major, gated, unaligned
+    layout: str = "packed"  # or dense, head_major, gated, unaligned, padded
     norm: dict[str, bool] | None = field(default_factory=dict)  # rk.Norm's options
     v_norm: bool = False
     pairing: Any = "half"
@@ -90,25 +81,37 @@ class Layer:
         return LayerBuffers(self, tokens, device)
 
 
-class LayerBuffers:
+class LayerBuffers(Buffers):
     def __init__(self, layer: Layer, tokens: int, device: str) -> None:
-        self.layer, self.tokens, self.device = layer, tokens, device
-        self.backward = layer.backward
+        self.layer = layer
+        super().__init__(tokens, device, layer.backward)
         batch = math.gcd(layer.batch, tokens)
         self.leading = (tokens,) if layer.batch == 1 else (batch, tokens // batch)
+        rows = {"scattered": SCATTERED_ROWS, "consecutive": FIRST_POSITION + tokens}
+        pairs, dtype = (layer.rotated or layer.width) // 2, layer.table_dtype or layer.dtype
+        self.table = make_table(rows.get(layer.positions, tokens), pairs, dtype, device)
+        self.positions = self._positions(pairs)
+        self.slots = self._slots()
+        self.v_norm = rk.Norm() if layer.v_norm else None
+        self._allocate()
+
+    def _allocate(self) -> None:
+        layer = self.layer
         self.upstream = self._tensors() if layer.backward else []
         self.inputs = self._tensors()
+        self.fresh = self.upstream or self.inputs
         self.norms = [self._norm(*shape) for shape in layer.shapes[:2]]
-        self.v_norm = rk.Norm() if layer.v_norm else None
-        rows = SCATTERED_ROWS if layer.positions == "scattered" else tokens
-        pairs = (layer.rotated or layer.width) // 2
-        self.table = make_table(rows, pairs, layer.table_dtype or layer.dtype, device)
-        self.positions = self._positions(pairs)
-        self.options = {"pairing": layer.pairing, "offset": layer.offset}
-        self.options["rounding"] = layer.rounding
         if layer.cache:
-            self.slots = self._slots()
             self.cache = self._cache()
+
+    def with_layout(self, layout: str) -> LayerBuffers:
+        """The same layer with its inputs laid out as a peer needs them."""
+        if layout == self.layer.layout:
+            return self
+        result = copy.copy(self)
+        result.layer = replace(self.layer, layout=layout)
+        result._allocate()
+        return result
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.layer.dtype, device=self.device)
@@ -125,10 +128,10 @@ class LayerBuffers:
             q = self._random(*leading, heads, 2 * width)[..., :width]
             return [q, *(self._random(*leading, *shape) for shape in shapes[1:])]
         skipped = 3 if layout == "unaligned" else 0
-        width = skipped + sum(heads * width for heads, width in shapes)
-        projection = self._random(*leading, width)
-        self.projection = projection[..., skipped:] if skipped else projection
-        return self.split(self.projection)
+        padding = PADDING_HEADS * self.layer.width if layout == "padded" else 0
+        width = sum(heads * width for heads, width in shapes)
+        self.projection = self._random(*leading, skipped + width + padding)
+        return self.split(self.projection[..., skipped : skipped + width])
 
     def split(self, projection: Tensor) -> list[Tensor]:
         shapes = self.layer.shapes
@@ -159,7 +162,7 @@ class LayerBuffers:
                 axis_map = [j % 3 if j < pairs * 15 // 16 else 0 for j in range(pairs)]
                 ids = torch.stack([steps // 1024, steps // 32 % 32, steps % 32])
                 return rk.Positions(ids, axis_map=axis_map)
-        return steps.view(self.leading)
+        return (FIRST_POSITION + steps).view(self.leading)
 
     def _slots(self) -> Tensor:
         """Consecutive slots in blocks that lie in random order, as a block table gives."""
@@ -173,16 +176,19 @@ class LayerBuffers:
 
     def _cache(self) -> rk.Cache:
         layer, parts = self.layer, []
-        size = self.leading[-1] if layer.cache == "dense" else BLOCK_SIZE
+        dense = layer.cache == "dense"
+        size = self.leading[-1] if dense else BLOCK_SIZE
+        blocks = max(-(-self.tokens // size), 1 if dense else MIN_BLOCKS)
         dtype = torch.float8_e4m3fn if layer.fp8 else layer.dtype
         for heads, width in layer.shapes[1:]:
             middle = (size, heads) if layer.cache == "paged" else (heads, size)
-            shape = -(-self.tokens // size), *middle, width
-            parts.append(torch.zeros(shape, dtype=dtype, device=self.device))
+            parts.append(torch.zeros(blocks, *middle, width, dtype=dtype, device=self.device))
         scale = torch.full((1,), 0.03, device=self.device) if layer.fp8 else None
         k, v = parts
-        slots = (self.slots % size if layer.cache == "dense" else self.slots).view(self.leading)
-        return rk.Cache(k, v, slots, layout=layer.cache, k_scale=scale, v_scale=scale)
+        slots = self.once("slots", lambda: self.slots % size if dense else self.slots)
+        return rk.Cache(
+            k, v, slots.view(self.leading), layout=layer.cache, k_scale=scale, v_scale=scale
+        )
 
     def table_rows(self, chosen: Any = ...) -> list[Tensor]:
         """The cosines and sines of each token, or of the chosen ones."""
@@ -191,9 +197,6 @@ class LayerBuffers:
         index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
         return [self.table.cos[index], self.table.sin[index]]
 
-    def run(self) -> Any:
-        return self.bind()()
-
     def bind(self, inputs: list[Tensor] | None = None) -> partial[Any]:
         """ropekit's call, which returns what a peer must.
 
@@ -201,11 +204,7 @@ class LayerBuffers:
         """
         layer, (q, k, *v), (q_norm, k_norm) = self.layer, inputs or self.inputs, self.norms
         if layer.backward:
-            dq, dk = self.upstream
-            return partial(
-                _native.rope_backward, dq, dk, q, k, self.table, self.positions, q_norm, k_norm,
-                layer.pairing, layer.offset, layer.rounding, "error", False, True, False,
-            )  # fmt: skip
+            return self._bind_backward()
         options = layer.pairing, layer.offset, layer.rounding, layer.inplace
         if not layer.cache:
             return partial(rk.rope, q, k, self.table, self.positions, q_norm, k_norm, *options)
@@ -215,10 +214,20 @@ class LayerBuffers:
             q_norm, k_norm, *options, **keywords,
         )  # fmt: skip
 
+    def _bind_backward(self) -> partial[Any]:
+        """The operator that autograd calls."""
+        layer, weights = self.layer, [norm and norm.weight for norm in self.norms]
+        form = -1 if layer.norm is None else sum(1 << NORM_FLAGS.index(x) for x in layer.norm)
+        return partial(
+            torch.ops.ropekit.rope_backward.default, *self.upstream, *self.inputs, *weights,
+            self.table.cos, self.table.sin, self.positions, None, None, EPS, form, EPS, form, None,
+            layer.pairing, layer.offset, layer.rounding, "error", False, True,
+        )  # fmt: skip
+
     def expected(self) -> list[Any]:
-        """The reference's results for the sampled tokens, from the buffers as they now are."""
-        chosen, (q_norm, k_norm) = self._chosen(), self.norms
-        shared: dict[str, Any] = self.options | {"q_norm": q_norm, "k_norm": k_norm}
+        layer, chosen, (q_norm, k_norm) = self.layer, self._chosen(), self.norms
+        shared: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "pairing": layer.pairing}
+        shared |= {"offset": layer.offset, "rounding": layer.rounding}
         shared |= {"table": rk.Table(*self.table_rows(chosen)), "positions": None}
         q, k, *v = (x[chosen] for x in self.inputs)
         if self.layer.backward:
@@ -233,7 +242,6 @@ class LayerBuffers:
         return [results[0], results[1][0], results[2][0]]
 
     def sampled(self, result: Any) -> list[Tensor]:
-        """What a run has given for the sampled tokens, in the order of `expected`."""
         if self.layer.cache:
             return [result[self._chosen()], *self._cached()]
         return [x[self._chosen()] for x in result[:2]]
@@ -253,96 +261,3 @@ class LayerBuffers:
         caches = caches if self.layer.cache == "paged" else [x.transpose(1, 2) for x in caches]
         places = [divmod(slot, caches[0].shape[1]) for slot in self.slots[chosen].tolist()]
         return [torch.stack([x[place] for place in places]) for x in caches]
-
-
-@dataclass(frozen=True)
-class Hidden:
-    """The norm of a hidden state."""
-
-    width: int = 4096
-    dtype: torch.dtype = torch.bfloat16
-    norm: dict[str, bool] = field(default_factory=dict)  # rk.rms_norm's options
-    residual: bool = False
-    unaligned: bool = False
-    backward: bool = False
-
-    @property
-    def token_bytes(self) -> int:
-        tensors = 3 + self.residual if self.backward else 2 + 2 * self.residual
-        return self.width * self.dtype.itemsize * tensors
-
-    def build(self, tokens: int, device: str) -> HiddenBuffers:
-        return HiddenBuffers(self, tokens, device)
-
-
-class HiddenBuffers:
-    def __init__(self, hidden: Hidden, tokens: int, device: str) -> None:
-        def random(wanted: bool = True) -> Any:
-            skipped = 3 if hidden.unaligned else 0
-            shape = tokens * wanted, skipped + hidden.width
-            values = torch.randn(shape, dtype=hidden.dtype, device=device)[:, skipped:]
-            return values if wanted else None
-
-        self.hidden, self.tokens, self.device = hidden, tokens, device
-        self.backward = hidden.backward
-        self.x, self.residual = random(), random(hidden.residual)
-        self.upstream = random(hidden.backward)
-        self.weight = make_weight(hidden.width, hidden.dtype, device)
-
-    def run(self) -> Any:
-        return self.bind()()
-
-    def bind(self) -> partial[Any]:
-        if self.hidden.backward:
-            arguments = self.upstream, self.residual, self.x, self.weight, EPS, False, True, False
-            return partial(_native.rms_norm_backward, *arguments)
-        options: dict[str, Any] = self.hidden.norm | (
-            {} if self.residual is None else {"residual": self.residual}
-        )
-        return partial(rk.rms_norm, self.x, self.weight, EPS, **options)
-
-    def expected(self) -> list[Any]:
-        chosen = sample(self.tokens)
-        x, residual = self.x[chosen], None if self.residual is None else self.residual[chosen]
-        if self.hidden.backward:
-            norm = rk.Norm(self.weight, EPS)
-            return [reference.norm_backward(self.upstream[chosen], x, norm, residual)[0]]
-        result = reference.rms_norm(x, self.weight, EPS, residual=residual, **self.hidden.norm)
-        return [result] if residual is None else list(result)
-
-    def sampled(self, result: Any) -> list[Tensor]:
-        results = result if isinstance(result, tuple) else [result]
-        return [x[sample(self.tokens)] for x in results[: 1 if self.hidden.backward else 2]]
-
-    def weight_gradients(self, result: Any) -> list[Tensor]:
-        return [result[1]]
-
-    def clear(self) -> None:
-        pass
-
-
-Buffers: TypeAlias = LayerBuffers | HiddenBuffers
-
-
-def verify(buffers: Buffers, call: Any, exact: bool) -> None:
-    """Runs `call` once. ropekit must give the reference's bits; a peer may round differently."""
-    ours = buffers.run() if buffers.backward and not exact else None
-    buffers.clear()
-    expected, result = buffers.expected(), call()
-    for actual, wanted in zip(buffers.sampled(result), expected, strict=True):
-        if exact:
-            assert_same_bits(actual, wanted)
-        else:
-            atol, rtol = FP8_TOLERANCE if actual.dtype == torch.float8_e4m3fn else TOLERANCE
-            wanted = torch.from_numpy(reference.widen(wanted))
-            torch.testing.assert_close(actual.float().cpu(), wanted, atol=atol, rtol=rtol)
-    if ours is not None:
-        for actual, wanted in zip(*map(buffers.weight_gradients, (result, ours)), strict=True):
-            assert_near(actual, wanted)
-
-
-def assert_near(actual: Tensor, wanted: Tensor) -> None:
-    """For whole results: the error's norm is small beside theirs."""
-    assert actual.shape == wanted.shape, f"got shape {actual.shape}, expected {wanted.shape}"
-    error, size = (actual.float() - wanted.float()).norm(), wanted.float().norm()
-    assert error <= TOLERANCE[1] * size, f"the error is {error / size:.1%} of the result"

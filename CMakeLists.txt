@@ -71,11 +71,16 @@ if(RK_SANITIZE)
     "$<${is_kernel}:-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow>")
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/ops/*.cc)
-add_library(ropekit SHARED ${sources})
+# The whole library with its symbols in reach, for tests of its internals. It is static since the
+# sanitizers' rule above takes every object library for kernels.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cc src/dispatch/*.cc src/ops/*.cc)
+add_library(rk_internal STATIC ${sources})
+target_link_libraries(rk_internal PUBLIC rk_options)
+
+add_library(ropekit SHARED src/version.cc)
 add_library(ropekit::ropekit ALIAS ropekit)
 target_compile_definitions(ropekit PRIVATE RK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ropekit PRIVATE rk_options)
+target_link_libraries(ropekit PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,rk_internal>")
 if(NOT RK_SANITIZE)  # whose runtime clang leaves to the executable
   target_link_options(ropekit PRIVATE LINKER:--no-undefined)
 endif()

@@ -64,12 +64,6 @@ void with_bits(int bytes, const Body& body) {
   }
 }
 
-namespace cpu {
-void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out, const rk_context& context);
-void copy(const Elements& in, void* out, const rk_context& context);
-void fill(const Progression& progression, void* out, const rk_context& context);
-}  // namespace cpu
-
 // Defined only where cuda::kBuilt holds.
 namespace cuda {
 void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out, int device,

@@ -3,53 +3,83 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <functional>
+#include <utility>
 
 #include "core/error.h"
 
 namespace rk {
 namespace {
 
-using Sizes = std::array<int64_t, 4>;
+constexpr int kPassRank = 4;
+using Sizes = std::array<int64_t, kPassRank>;
 
-struct Axis {
-  int64_t stride;  // bytes, never negative
-  int64_t last;    // the largest index
-};
-
-// The bytes that a view touches. Not initialised, since a call has room for many.
+// The bytes that a tensor or a view touches. Not initialised, since a call has room for many.
+// Checking is much of a one-token call's time, so a pass's four axes have code of their own rank.
+template <int kRank>
 struct Region {
+  // axis(i) gives a size and a stride. False if there is no element.
+  template <typename AxisAt>
+  bool locate(const char* region_name, const void* data, DType type, int count,
+              const AxisAt& axis) {
+    int64_t below = 0;
+    int64_t above = 1;
+    bool steps_over = true;
+#pragma GCC unroll 4
+    for (int i = count - 1; i >= 0; --i) {
+      const auto [size, stride] = axis(i);
+      sizes[i] = size;
+      strides[i] = stride;
+      if (size == 1) continue;
+      if (size == 0) return false;
+      steps_over = steps_over && stride >= above - below;
+      (stride < 0 ? below : above) += stride * (size - 1);
+    }
+    nested = steps_over;
+    used = count;
+    name = region_name;
+    dtype = type;
+    const int64_t bytes = size_of(type);
+    begin = reinterpret_cast<intptr_t>(data) + (below * bytes);
+    end = reinterpret_cast<intptr_t>(data) + (above * bytes);
+    return true;
+  }
+
+  int rank() const { return kRank == kPassRank ? kRank : used; }
+  int64_t element() const { return size_of(dtype); }
+
   const char* name;
   const View* view;
   const View* may_equal;
   int64_t begin;
   int64_t end;
-  Sizes sizes;
-
-  int64_t element() const { return size_of(view->dtype); }
-  std::array<Axis, 4> axes() const {
-    const auto axis = [&](int64_t stride, int i) {
-      return Axis{std::abs(stride) * element(), sizes[i] - 1};
-    };
-    return {axis(view->batch, 0), axis(view->token, 1), axis(view->head, 2),
-            axis(view->channel, 3)};
-  }
+  int used;
+  DType dtype;
+  bool nested;  // each stride steps over the axes after it, so no two elements share memory
+  std::array<int64_t, kRank> sizes;
+  std::array<int64_t, kRank> strides;  // elements
 };
 
-bool same_elements(const View& a, const View& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.batch == b.batch && a.token == b.token &&
-         a.head == b.head && a.channel == b.channel;
+// Of two regions with the same sizes.
+template <int kRank>
+bool same_elements(const Region<kRank>& a, const Region<kRank>& b) {
+  return a.begin == b.begin && a.dtype == b.dtype &&
+         std::equal(a.strides.begin(), a.strides.begin() + a.rank(), b.strides.begin(),
+                    std::equal_to());
 }
 
 // Each stride must step over all that the smaller ones span.
-bool overlaps_itself(const Region& region) {
-  const auto axes = region.axes();
-  for (const Axis& axis : axes) {
-    if (axis.last == 0) continue;
-    int64_t span = region.element();
-    for (const Axis& other : axes) {
-      if (&other != &axis && other.stride <= axis.stride) span += other.stride * other.last;
+template <int kRank>
+[[gnu::noinline]] bool overlaps_itself(const Region<kRank>& region) {
+  for (int i = 0; i < region.rank(); ++i) {
+    if (region.sizes[i] == 1) continue;
+    const int64_t stride = std::abs(region.strides[i]);
+    int64_t span = 1;
+    for (int j = 0; j < region.rank(); ++j) {
+      const int64_t other = std::abs(region.strides[j]);
+      if (j != i && other <= stride) span += other * (region.sizes[j] - 1);
     }
-    if (axis.stride < span) return true;
+    if (stride < span) return true;
   }
   return false;
 }
@@ -59,9 +89,10 @@ bool overlaps_itself(const Region& region) {
 // merge into one term, which leaves two or three candidates a term for views of one array.
 class Intersection {
  public:
-  Intersection(const Region& a, const Region& b) : distance_(b.begin - a.begin) {
-    for (const Axis& axis : a.axes()) add(axis.stride, 0, axis.last);
-    for (const Axis& axis : b.axes()) add(axis.stride, -axis.last, 0);
+  template <int kRank>
+  Intersection(const Region<kRank>& a, const Region<kRank>& b) : distance_(b.begin - a.begin) {
+    for (int i = 0; i < a.rank(); ++i) add(std::abs(a.strides[i]) * a.element(), 0, a.sizes[i] - 1);
+    for (int i = 0; i < b.rank(); ++i) add(std::abs(b.strides[i]) * b.element(), 1 - b.sizes[i], 0);
     add(1, 1 - b.element(), a.element() - 1);
   }
 
@@ -105,7 +136,7 @@ class Intersection {
     return false;
   }
 
-  std::array<Term, 9> terms_{};
+  std::array<Term, (2 * kMaxRank) + 1> terms_;
   int64_t distance_;
   int64_t low_ = 0;
   int64_t high_ = 0;
@@ -113,15 +144,31 @@ class Intersection {
   int budget_ = 1 << 22;
 };
 
+template <int kRank>
+[[gnu::noinline]] bool intersect(const Region<kRank>& a, const Region<kRank>& b) {
+  return Intersection(a, b).possible();
+}
+
+template <int kRank>
+void require_apart(const Region<kRank>& out, const Region<kRank>& other) {
+  require(out.end <= other.begin || other.end <= out.begin || !intersect(out, other), out.name,
+          " overlaps ", other.name,
+          ": an output must be exactly its own input, or share no memory with any argument");
+}
+
+// The views of one pass, over all its launches.
+template <int kRank>
 class Regions {
  public:
-  void read(const char* name, const View& view, const Sizes& sizes) {
+  explicit Regions(const OuterAxes& outer = {}) : outer_(outer) {}
+
+  [[gnu::always_inline]] void read(const char* name, const View& view, const Sizes& sizes) {
     if (view && locate(reads_[read_count_], name, view, sizes)) ++read_count_;
   }
 
-  void write(const char* name, const View& view, const Sizes& sizes,
-             const View* may_equal = nullptr) {
-    Region& region = writes_[write_count_];
+  [[gnu::always_inline]] void write(const char* name, const View& view, const Sizes& sizes,
+                                    const View* may_equal = nullptr) {
+    Region<kRank>& region = writes_[write_count_];
     if (!view || !locate(region, name, view, sizes)) return;
     region.may_equal = may_equal;
     ++write_count_;
@@ -129,49 +176,41 @@ class Regions {
 
   void check() const {
     for (int w = 0; w < write_count_; ++w) {
-      const Region& out = writes_[w];
-      require(!overlaps_itself(out), out.name,
+      const Region<kRank>& out = writes_[w];
+      require(out.nested || !overlaps_itself(out), out.name,
               " is written, so its elements must not share memory, but its strides make them");
       for (int other = 0; other < w; ++other) require_apart(out, writes_[other]);
       for (int r = 0; r < read_count_; ++r) {
-        const Region& in = reads_[r];
-        if (in.view != out.may_equal || !same_elements(*in.view, *out.view)) require_apart(out, in);
+        const Region<kRank>& in = reads_[r];
+        if (in.view != out.may_equal || !same_elements(in, out)) require_apart(out, in);
       }
     }
   }
 
  private:
-  static bool locate(Region& region, const char* name, const View& view, const Sizes& sizes) {
+  bool locate(Region<kRank>& region, const char* name, const View& view, const Sizes& sizes) const {
     const Sizes strides = {view.batch, view.token, view.head, view.channel};
-    int64_t below = 0;
-    int64_t above = 1;
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      region.sizes[i] = sizes[i];
-      if (sizes[i] == 0) return false;
-      (strides[i] < 0 ? below : above) += strides[i] * (sizes[i] - 1);
-    }
-    region.name = name;
+    const int rank = kPassRank + (kRank == kPassRank ? 0 : static_cast<int>(outer_.axes.size()));
     region.view = &view;
-    region.begin = reinterpret_cast<intptr_t>(view.data) + (below * region.element());
-    region.end = reinterpret_cast<intptr_t>(view.data) + (above * region.element());
-    return true;
+    return region.locate(name, view.data, view.dtype, rank, [&](int i) {
+      if (i < kPassRank) return std::pair(sizes[i], strides[i]);
+      const Axis& axis = outer_.axes[i - kPassRank];
+      const size_t index = std::ranges::find(outer_.views, &view) - outer_.views.begin();
+      return std::pair(axis.size, index < outer_.views.size() ? axis.strides[index] : 0);
+    });
   }
 
-  static void require_apart(const Region& out, const Region& other) {
-    require(out.end <= other.begin || other.end <= out.begin || !intersect(out, other), out.name,
-            " overlaps ", other.name,
-            ": an output must be exactly its own input, or share no memory with any argument");
-  }
-
-  [[gnu::noinline]] static bool intersect(const Region& a, const Region& b) {
-    return Intersection(a, b).possible();
-  }
-
-  std::array<Region, 24> reads_;
-  std::array<Region, 8> writes_;
+  OuterAxes outer_;
   int read_count_ = 0;
   int write_count_ = 0;
+  std::array<Region<kRank>, 20> reads_;
+  std::array<Region<kRank>, 8> writes_;
 };
+
+bool locate(Region<kMaxRank>& region, const Tensor& tensor) {
+  return region.locate(tensor.name(), tensor.data(), tensor.dtype(), tensor.rank(),
+                       [&](int i) { return std::pair(tensor.size(i), tensor.stride(i)); });
+}
 
 struct Names {
   const char* in;
@@ -193,7 +232,8 @@ Sizes sizes_of(const Pass& pass, const Operand& operand) {
   return {pass.batch, pass.tokens, operand.heads, operand.width};
 }
 
-void add_inputs(Regions& regions, const Pass& pass) {
+template <int kRank>
+void add_inputs(Regions<kRank>& regions, const Pass& pass) {
   for (int i = 0; i < pass.operand_count; ++i) {
     const Operand& operand = pass.operands[i];
     regions.read(names_of(pass, i).in, operand.in, sizes_of(pass, operand));
@@ -215,10 +255,9 @@ void add_inputs(Regions& regions, const Pass& pass) {
   regions.read("slots", pass.slots.ids, {pass.batch, pass.tokens, 1, 1});
 }
 
-}  // namespace
-
-void reject_overlap(const Pass& pass) {
-  Regions regions;
+template <int kRank>
+void check_pass(const Pass& pass, const OuterAxes& outer) {
+  Regions<kRank> regions(outer);
   add_inputs(regions, pass);
   const Slots& slots = pass.slots;
   for (int i = 0; i < pass.operand_count; ++i) {
@@ -244,9 +283,16 @@ void reject_overlap(const Pass& pass) {
   regions.check();
 }
 
+}  // namespace
+
+void reject_overlap(const Pass& pass, const OuterAxes& outer) {
+  if (outer.axes.empty()) return check_pass<kPassRank>(pass, outer);
+  check_pass<kMaxRank>(pass, outer);
+}
+
 void reject_overlap(const Backward& backward) {
   const Pass& pass = backward.pass;
-  Regions regions;
+  Regions<kPassRank> regions;
   add_inputs(regions, pass);
   for (int i = 0; i < pass.operand_count; ++i) {
     const Operand& operand = pass.operands[i];
@@ -258,6 +304,12 @@ void reject_overlap(const Backward& backward) {
   }
   regions.read("the sum's gradient", backward.upstream_sum, sizes_of(pass, pass.operands[0]));
   regions.check();
+}
+
+void reject_overlap(const Tensor& out, const Tensor& other) {
+  Region<kMaxRank> written;
+  Region<kMaxRank> rest;
+  if (locate(written, out) && locate(rest, other)) require_apart(written, rest);
 }
 
 }  // namespace rk

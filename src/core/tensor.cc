@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <algorithm>
+#include <functional>
 #include <ostream>
 
 #include "core/error.h"
@@ -23,7 +24,8 @@ DLDevice normalised(const char* name, DLDevice device) {
 
 }  // namespace
 
-bool operator==(Shape a, Shape b) { return std::ranges::equal(a.sizes, b.sizes); }
+// With a predicate of its own, since the call of memcmp would outlast the comparison.
+bool operator==(Shape a, Shape b) { return std::ranges::equal(a.sizes, b.sizes, std::equal_to()); }
 
 std::ostream& operator<<(std::ostream& out, Shape shape) {
   out << '[';
@@ -80,6 +82,14 @@ const Tensor& Tensor::require_compute_type() const {
 const Tensor& Tensor::require_index_type() const {
   if (dtype_ != DType::kInt32 && dtype_ != DType::kInt64) {
     fail(RK_INVALID_TYPE, name_, " must be int32 or int64, got ", tensor_->dtype);
+  }
+  return *this;
+}
+
+const Tensor& Tensor::require_contiguous() const {
+  for (int axis = 0; axis < rank() && count_ > 0; ++axis) {
+    require(size(axis) == 1 || stride(axis) == dense_stride(axis), name_,
+            " must be contiguous, got a stride of ", stride(axis), " on axis ", axis);
   }
   return *this;
 }

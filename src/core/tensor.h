@@ -56,6 +56,7 @@ class Tensor {
   // These fail with a message, or return *this.
   const Tensor& require_compute_type() const;
   const Tensor& require_index_type() const;
+  const Tensor& require_contiguous() const;
   const Tensor& require_dtype(DType expected) const;
   const Tensor& require_device_of(const Tensor& other) const;
   const Tensor& require_shape_of(const Tensor& other) const;

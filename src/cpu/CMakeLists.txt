@@ -1,13 +1,13 @@
-# Files named *_simd.cc are compiled once for each instruction set, and the others once. isa.h
-# lists the same sets.
+# Files named *_simd.cc are compiled once for each instruction set, and the others once.
+# runtime/isa.h lists the same sets.
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-file(GLOB simd_sources CONFIGURE_DEPENDS *_simd.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS *_simd.cc)
 list(REMOVE_ITEM sources ${simd_sources})
-target_sources(ropekit PRIVATE ${sources})
+target_sources(rk_internal PRIVATE ${sources})
 
 find_package(Threads REQUIRED)
-target_link_libraries(ropekit PRIVATE Threads::Threads)
+target_link_libraries(rk_internal PRIVATE Threads::Threads)
 # The pool's threads outlive a dlclose.
 target_link_options(ropekit PRIVATE LINKER:-z,nodelete)
 
@@ -20,7 +20,7 @@ function(rk_add_isa name highway_target)
   target_compile_definitions(rk_${name} PRIVATE
     RK_ISA=${name} HWY_BASELINE_TARGETS=${highway_target} HWY_COMPILE_ONLY_STATIC
     HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
-  target_sources(ropekit PRIVATE $<TARGET_OBJECTS:rk_${name}>)
+  target_sources(rk_internal PRIVATE $<TARGET_OBJECTS:rk_${name}>)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -2,17 +2,18 @@
 #include "cpu/cpu.h"
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
-#include "cpu/parallel.h"
-#include "cpu/tasks.h"
+#include "cpu/kernels/tasks.h"
+#include "cpu/runtime/parallel.h"
 
 namespace rk::cpu {
 namespace {
 
 // These three fix the order in which weight gradients are summed.
-constexpr int64_t kBackwardShareBytes = 512 * kKi;
-constexpr int64_t kMostBackwardShares = 64;
+constexpr int64_t kBackwardTaskBytes = 512 * kKi;
+constexpr int64_t kMostBackwardTasks = 64;
 constexpr int64_t kMostTotalFloats = kKi * kKi;
 
 std::span<const Operand> operands_of(const Pass& pass) {
@@ -38,20 +39,24 @@ int64_t head_parts(const Pass& pass, int64_t wanted) {
 
 }  // namespace
 
-void run(const Pass& pass, const rk_context& context) {
+void run(const Pass& pass, int /*device*/, const rk_context& context) {
   const int64_t tokens = pass.batch * pass.tokens;
   const int64_t tasks = task_count(context, input_bytes(pass) * (pass.extras.residual ? 4 : 2));
   const int64_t token_parts = std::min(tokens, tasks);
   const int64_t heads = head_parts(pass, tasks / token_parts);
-  const auto run_share = RK_DISPATCH(run_share);
+  const auto run_task = RK_DISPATCH(run_task);
   parallel_for(context, token_parts * heads, [&](int64_t task) {
-    run_share(pass, {.tokens = part_of(tokens, token_parts, task / heads),
-                     .head_parts = heads,
-                     .head_part = task % heads});
+    run_task(pass, {.tokens = part_of(tokens, token_parts, task / heads),
+                    .head_parts = heads,
+                    .head_part = task % heads});
   });
 }
 
-void run(const Backward& backward, const rk_context& context) {
+bool fuses_gradient(const Pass& /*pass*/, const Operand& operand) {
+  return !operand.norm.across_heads && operand.width <= kMaxFusedBackwardWidth;
+}
+
+void run(const Backward& backward, void* /*workspace*/, int /*device*/, const rk_context& context) {
   const Pass& pass = backward.pass;
   const int64_t tokens = pass.batch * pass.tokens;
   const int64_t bytes = 3 * input_bytes(pass);
@@ -68,26 +73,36 @@ void run(const Backward& backward, const rk_context& context) {
   const int64_t most =
       floats == 0
           ? task_count(context, bytes)
-          : std::min({bytes / kBackwardShareBytes, kMostBackwardShares, kMostTotalFloats / floats});
-  const int64_t shares = std::clamp<int64_t>(most, 1, tokens);
+          : std::min({bytes / kBackwardTaskBytes, kMostBackwardTasks, kMostTotalFloats / floats});
+  const int64_t tasks = std::clamp<int64_t>(most, 1, tokens);
 
   Scratch scratch;
   for (WeightTotals& total : totals) {
-    if (total.heads != 0) total.data = scratch.take<float>(shares * total.heads * total.width);
+    if (total.heads != 0) total.data = scratch.take<float>(tasks * total.heads * total.width);
   }
   // The totals' lane order is the instruction set's, so both steps must use the same one.
   const int set = active_isa();
-  const auto run_share = RK_PER_ISA(run_backward_share)[set];
-  parallel_for(context, shares, [&](int64_t share) {
-    run_share(backward, {.tokens = part_of(tokens, shares, share)}, totals, share);
+  const auto run_task = RK_PER_ISA(run_backward_task)[set];
+  parallel_for(context, tasks, [&](int64_t task) {
+    run_task(backward, {.tokens = part_of(tokens, tasks, task)}, totals, task);
   });
   parallel_for(context, 1, [&](int64_t /*task*/) {
     const auto store = RK_PER_ISA(store_weight_gradient)[set];
     for (int i = 0; i < pass.operand_count; ++i) {
       if (totals[i].heads != 0)
-        store(pass.operands[i], backward.weight_gradient[i], totals[i], shares);
+        store(pass.operands[i], backward.weight_gradient[i], totals[i], tasks);
     }
   });
+}
+
+void fill_zero(const View& weight_gradient, int heads, int width, int /*device*/,
+               const rk_context& /*context*/) {
+  const View& view = weight_gradient;
+  const int size = size_of(view.dtype);
+  for (int64_t i = 0; i < int64_t{heads} * width; ++i) {
+    const int64_t offset = (i / width * view.head) + (i % width * view.channel);
+    std::memset(static_cast<char*>(view.data) + (offset * size), 0, size);
+  }
 }
 
 }  // namespace rk::cpu

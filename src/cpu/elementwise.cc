@@ -1,10 +1,11 @@
-#include "cpu/elementwise.h"
+#include "cpu/kernels/elementwise.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "cpu/parallel.h"
+#include "cpu/cpu.h"
+#include "cpu/runtime/parallel.h"
 
 namespace rk::cpu {
 namespace {
@@ -41,14 +42,14 @@ void for_each_run(const Elements& in, int out_bytes, const rk_context& context, 
 
 }  // namespace
 
-void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out,
+void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out, int /*device*/,
                const rk_context& context) {
   const auto kernel = RK_DISPATCH(test_run);
   for_each_run(in, 1, context,
                [&](const Run& run, int64_t first) { kernel(run, test, out + first); });
 }
 
-void copy(const Elements& in, void* out, const rk_context& context) {
+void copy(const Elements& in, void* out, int /*device*/, const rk_context& context) {
   with_bits(in.bytes, [&]<typename Bits>(Bits) {
     for_each_run(in, in.bytes, context, [&](const Run& run, int64_t first) {
       const auto* from = static_cast<const Bits*>(run.data);
@@ -62,7 +63,7 @@ void copy(const Elements& in, void* out, const rk_context& context) {
   });
 }
 
-void fill(const Progression& progression, void* out, const rk_context& context) {
+void fill(const Progression& progression, void* out, int /*device*/, const rk_context& context) {
   const auto kernel = RK_DISPATCH(fill_part);
   parallel_ranges(context, progression.count, size_of(progression.dtype),
                   [&](int64_t begin, int64_t end) { kernel(progression, begin, end, out); });

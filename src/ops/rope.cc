@@ -2,9 +2,9 @@
 #include <ropekit/ropekit.h>
 
 #include "core/error.h"
-#include "core/run.h"
-#include "ops/norm_argument.h"
-#include "ops/rope_arguments.h"
+#include "dispatch/run.h"
+#include "ops/common/norm_argument.h"
+#include "ops/common/rope_arguments.h"
 
 namespace rk {
 namespace {
@@ -95,7 +95,7 @@ void forward(const rk_rope_args& args, const rk_context* context) {
   if (with_v || is_given(args.k)) add_operand(kK, args.k, args, q, pass);
   if (with_v) add_operand(kV, args.v, args, q, pass);
   if (args.cache != nullptr) describe_cache(*args.cache, q, pass);
-  run(pass, q.device(), context);
+  run(pass, {q.device(), context});
 }
 
 void add_gradient(const Names& names, const rk_operand& given, const rk_gradient& gradient,
@@ -125,7 +125,7 @@ void backward(const rk_rope_backward_args& args, rk_workspace* workspace,
     add_gradient(kK, forward.k, args.k, forward.rotation.offset, q, described);
   }
   described.pass.rotation = reversed(described.pass.rotation);
-  run(described, q.device(), workspace, context);
+  run(described, {q.device(), context}, workspace);
 }
 
 }  // namespace

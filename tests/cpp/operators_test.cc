@@ -91,7 +91,7 @@ TEST(Operators, RefuseAnOutputThatIsNotWhatTheyAskedFor) {
   DLTensor inside = *x.get();
   inside.dtype = kBool;
   EXPECT_EQ(run("is_nan", {x.get()}, {}, &inside), RK_INVALID_VALUE);
-  EXPECT_TRUE(failed_with("y must not overlap x"));
+  EXPECT_TRUE(failed_with("y overlaps x"));
   EXPECT_EQ(x.values, (std::vector{1.0F, 2.0F}));
 }
 

@@ -1,0 +1,32 @@
+// The one way from a described pass to a back end.
+#pragma once
+
+#include <ropekit/ropekit.h>
+
+#include "core/pass.h"
+#include "core/strides.h"
+#include "dispatch/backend.h"
+
+namespace rk {
+
+// Rejects outputs that overlap anything they must not, checks the values that are in host memory,
+// and only then writes.
+void run(Pass& pass, const Device& device, const OuterAxes& outer = {});
+
+// Likewise for a gradient. Unlike a back end, this takes any norm, or none, on each operand.
+void run(const Backward& backward, const Device& device, rk_workspace* workspace);
+
+// ---- The steps of run(), for a call that checks once and then writes in several steps ----
+
+inline bool is_empty(const Pass& pass, const Operand& operand) {
+  return pass.batch == 0 || pass.tokens == 0 || operand.heads == 0 || operand.width == 0;
+}
+
+// Checks the back ends' limits, and the values that are in host memory. On a GPU, raises the error
+// that an earlier call left pending.
+void require_runnable(const Pass& pass, const Device& device);
+
+// Drops empty operands, and hands the rest to the back end.
+void submit(Pass& pass, const Device& device);
+
+}  // namespace rk

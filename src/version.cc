@@ -1,0 +1,3 @@
+#include <ropekit/ropekit.h>
+
+const char* rk_version() { return RK_VERSION; }

@@ -173,10 +173,11 @@ extern "C" RK_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const
   }
   return to_status(*api, [&] {
     // Options may be reused, and a domain that is added twice fails every later session.
+    // An entry cannot be removed, so an empty one counts as absent.
     constexpr const char* kMarker = "ropekit.registered";
-    int registered = 0;
-    check(*api, api->HasSessionConfigEntry(options, kMarker, &registered));
-    if (registered != 0) return;
+    size_t bytes = 0;  // with the terminator
+    if (succeeded(*api, api->GetSessionConfigEntry(options, kMarker, nullptr, &bytes)) && bytes > 1)
+      return;
     check(*api, api->AddCustomOpDomain(options, domain_of(*api)));
     check(*api, api->AddSessionConfigEntry(options, kMarker, "1"));
   });

@@ -48,14 +48,33 @@ struct Extent {
 
 constexpr size_t rank(Layout layout) { return layout == Layout::kBSH ? 3 : 4; }
 
-// As [batch, tokens, heads, width]. A head-major tensor may hold `before` earlier tokens.
+// As [batch, tokens, heads, width], repeated along the first two axes where `seen` is larger than
+// its own extent `e`. A head-major tensor may hold `before` earlier tokens.
 const DLTensor* by_token(View& view, const DLTensor& tensor, Layout layout,
-                         const Extent<int64_t>& e, int64_t before = 0) {
+                         const Extent<int64_t>& e, const Extent<int64_t>& seen,
+                         int64_t before = 0) {
   const int64_t total = before + e.tokens;
   const int64_t token = layout == Layout::kBNSD ? e.width : e.heads * e.width;
   const int64_t head = layout == Layout::kBNSD ? total * e.width : e.width;
-  return view.set(tensor, {e.batch, e.tokens, e.heads, e.width},
-                  {total * e.heads * e.width, token, head, 1}, before * token);
+  const int64_t batch = total * e.heads * e.width;
+  return view.set(tensor, {seen.batch, seen.tokens, e.heads, e.width},
+                  {e.batch == seen.batch ? batch : 0, e.tokens == seen.tokens ? token : 0, head, 1},
+                  before * token);
+}
+
+// A model may give two axes one name, and still be run with a size of 1 in either.
+Extent<int64_t> broadcast_with_tables(Extent<int64_t> e, const Run& run) {
+  for (const Input input : {kCos, kSin}) {
+    const Shape table = shape_of(*run.input(input));
+    if (run.input(kPositions) != nullptr || table.size() != 3) continue;
+    if (e.batch == 1) e.batch = table[0];
+    if (e.tokens == 1) e.tokens = table[1];
+  }
+  return e;
+}
+
+bool same_tokens(const rk_operand& a, const rk_operand& b) {
+  return b.in == nullptr || (a.in->shape[0] == b.in->shape[0] && a.in->shape[1] == b.in->shape[1]);
 }
 
 class Rope final : public Kernel {
@@ -82,13 +101,19 @@ class Rope final : public Kernel {
     Extent<Dim> e{q->dims[0], q->dims[1], q->dims[2], {width_}};
     if (from_ == Layout::kBNSD) std::swap(e.tokens, e.heads);
     if (from_ == Layout::kBSH) e.heads = {e.heads.size < 0 ? -1 : e.heads.size / width_};
+    for (const Input input : {kCos, kSin}) {
+      const auto table = shapes.input(input);
+      if (!table || table->dims.size() != 3) continue;
+      e.batch = broadcast(e.batch, table->dims[0]);
+      e.tokens = broadcast(e.tokens, table->dims[1]);
+    }
     const auto shape = e.shape(to_);
     shapes.set_output(q->type, {shape.begin(), shape.begin() + rank(to_)});
   }
 
   void compute(Run& run, uint32_t outputs) const override {
     check_presence(run, outputs);
-    rk_rope_args fresh{.rotation = rotation_};
+    rk_rope_args fresh{};
     rk_operand* const operands[] = {&fresh.q, &fresh.k, &fresh.v};
     rk_norm norms[] = {norm_, norm_};
     View views[3][2];
@@ -97,22 +122,31 @@ class Rope final : public Kernel {
       const Operand& operand = kOperands[i];
       const DLTensor* in = run.input(operand.input);
       if (in == nullptr) continue;
-      const Extent<int64_t> e = extent_of(*in, operand.name);
+      const Extent<int64_t> given = extent_of(*in, operand.name);
+      const Extent<int64_t> e = operand.input == kV ? given : broadcast_with_tables(given, run);
       const DLTensor* past = operand.past != kInputs ? run.input(operand.past) : nullptr;
       const int64_t before = past != nullptr && past->ndim == 4 ? past->shape[2] : 0;
       const auto shape = Extent{e.batch, before + e.tokens, e.heads, e.width}.shape(to_);
       const DLTensor& out = *run.allocate(i, {shape.data(), rank(to_)});
-      if (past != nullptr) growths[i] = checked_growth(operand.name, *past, out);
-      *operands[i] = {by_token(views[i][0], *in, from_, e),
-                      by_token(views[i][1], out, to_, e, before)};
+      // Like Concat, this asks nothing more of a past that has no tokens.
+      if (past != nullptr && (past->ndim != 4 || before > 0)) {
+        growths[i] = checked_growth(operand.name, *past, out);
+      }
+      *operands[i] = {by_token(views[i][0], *in, from_, given, e),
+                      by_token(views[i][1], out, to_, e, e, before)};
       if (normalise_ && operand.weight != kInputs) {
         norms[i].weight = run.input(operand.weight);
         operands[i]->norm = &norms[i];
       }
     }
-    View tables[3];
-    set_tables(run, *fresh.q.in, fresh.rotation, tables);
-    check(rk_rope(&fresh, run.context()));
+    if (same_tokens(fresh.q, fresh.k) && same_tokens(fresh.q, fresh.v)) {
+      rotate(fresh, run);
+    } else {
+      rotate({.q = fresh.q}, run);
+      rotate({.q = fresh.k}, run);
+      const rk_rope_args copy{.q = fresh.v, .rotation = {.pairing = RK_PAIRING_NONE}};
+      if (fresh.v.in != nullptr) check(rk_rope(&copy, run.context()));
+    }
     copy_past(growths[1], growths[2], run);
   }
 
@@ -148,10 +182,18 @@ class Rope final : public Kernel {
     return from_ == Layout::kBSND ? Extent{s[0], s[1], s[2], s[3]} : Extent{s[0], s[2], s[1], s[3]};
   }
 
+  void rotate(rk_rope_args args, const Run& run) const {
+    View tables[3];
+    args.rotation = rotation_;
+    set_tables(run, *args.q.in, args.rotation, tables);
+    check(rk_rope(&args, run.context()));
+  }
+
   // Only the first rotary_dim / 2 columns are read, so tables with repeated halves need no Slice.
   void set_tables(const Run& run, const DLTensor& q, rk_rotation& rotation, View* views) const {
     const DLTensor* positions = run.input(kPositions);
     const int64_t pairs = rotated_ / 2;
+    const int64_t batch = q.shape[0];
     const int64_t tokens = q.shape[1];
     const auto table = [&](Input input, const char* name, View& view) {
       const DLTensor& t = *run.input(input);
@@ -161,9 +203,12 @@ class Rope final : public Kernel {
                 Sizes{s});
         return view.set(t, {s[0], pairs}, {s[1], 1});
       }
-      require(s.size() == 3 && (s[1] == tokens || s[1] == 1) && s[2] >= pairs, name,
-              " must be [batch or 1, ", tokens, " or 1, at least ", pairs, "], got ", Sizes{s});
-      return view.set(t, {s[0], tokens, pairs}, {s[1] * s[2], s[1] == tokens ? s[2] : 0, 1});
+      require(s.size() == 3 && (s[0] == batch || s[0] == 1) && (s[1] == tokens || s[1] == 1) &&
+                  s[2] >= pairs,
+              name, " must be [", batch, " or 1, ", tokens, " or 1, at least ", pairs, "], got ",
+              Sizes{s});
+      return view.set(t, {batch, tokens, pairs},
+                      {s[0] == batch ? s[1] * s[2] : 0, s[1] == tokens ? s[2] : 0, 1});
     };
     rotation.cos = table(kCos, "cos", views[0]);
     rotation.sin = table(kSin, "sin", views[1]);

@@ -17,6 +17,11 @@ Dim operator*(const Dim& a, const Dim& b) {
   return {.symbol = std::string("(").append(text(a) + ")*(" + text(b) + ")")};
 }
 
+Dim broadcast(const Dim& a, const Dim& b) {
+  const bool b_decides = !a.known() || (b.known() && a.size == 1) || (b.size >= 0 && b.size != 1);
+  return b_decides ? b : a;
+}
+
 std::optional<Shapes::Input> Shapes::input(size_t index) const {
   size_t count = 0;
   OrtTensorTypeAndShapeInfo* info = nullptr;

@@ -17,6 +17,8 @@ struct Dim {
 };
 
 Dim operator*(const Dim& a, const Dim& b);
+// The size of an axis along which a and b broadcast. One that is unknown is taken to be the other.
+Dim broadcast(const Dim& a, const Dim& b);
 
 using Dims = std::vector<Dim>;
 

@@ -12,25 +12,13 @@ import pytest
 import ropekit as rk
 from ropekit._cli import main
 from tests.ort.layers import OUTPUTS, layer, layer_inputs
-from tests.ort.models import assert_close, census, floats, open_session, run
+from tests.ort.models import assert_close, census, open_session, run
+from tests.ort.weights import contents, results, store
 
 
 @pytest.fixture
 def source(tmp_path):
-    """A layer whose weights are in a second file."""
-    model = layer(
-        extra="projected = MatMul(q_rotated, matrix)",
-        outputs=[*OUTPUTS, "projected"],
-        constants={"matrix": floats(16, 100)},
-    )
-    (tmp_path / "in").mkdir()
-    path = tmp_path / "in/model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=90)
-    return path
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return store(tmp_path / "in/model.onnx")
 
 
 def failure(capsys, *arguments):
@@ -59,11 +47,65 @@ def test_the_commands(source, tmp_path, capsys):
     assert_close(run(open_session(tmp_path / "out.onnx"), inputs), expected)
 
 
-def test_a_model_in_memory_is_not_changed():
-    model = layer()
-    before = model.SerializeToString()
-    rk.onnx.optimize(model)
-    assert model.SerializeToString() == before
+def link(path, target):
+    """Moves a file, and leaves a relative symlink to it."""
+    target.parent.mkdir(exist_ok=True)
+    path.rename(target)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+def locate(path, location):
+    model = onnx.load(path, load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(location)
+    path.write_bytes(model.SerializeToString())
+
+
+def hub_cache(model, data, root):
+    link(model, root / "blobs/1")
+    link(data, root / "blobs/2")
+
+
+# Changes to (model, data, a folder above them), and whether ONNX Runtime opens the result.
+LAYOUTS = {
+    "hub cache": (hub_cache, True),
+    "linked model": (lambda model, data, root: link(model, root / "blobs/1"), True),
+    "link within": (lambda model, data, root: link(data, data.parent / "sub/2"), True),
+    "linked folder": (lambda model, data, root: link(model.parent, root / "blobs/all"), True),
+    "hard link": (lambda model, data, root: os.link(data, root / "twin"), True),
+    "out and back": (lambda model, data, root: locate(model, "../main/weights"), True),
+    "linked data": (lambda model, data, root: link(data, root / "blobs/2"), False),
+    "two stores": (lambda m, data, root: (link(m, root / "a/1"), link(data, root / "b/2")), False),
+    "above": (lambda m, data, root: (data.rename(root / "w"), locate(m, "../../w")), False),
+    "absolute": (lambda model, data, root: locate(model, data), False),
+}
+
+
+@pytest.mark.parametrize(("arrange", "opens"), LAYOUTS.values(), ids=LAYOUTS)
+def test_external_data_is_found_exactly_where_stock_finds_it(arrange, opens, tmp_path):
+    path, out = store(tmp_path / "snapshots/main/model.onnx"), tmp_path / "out.onnx"
+    arrange(path, path.with_name("weights"), tmp_path)
+    if not opens:
+        with pytest.raises(Exception, match=r"escapes|Absolute"):
+            results(path)
+        for call in (rk.onnx.session, rk.onnx.optimize, rk.onnx.explain):
+            with pytest.raises(ValueError, match="outside its folder"):
+                call(path)
+        return
+    assert census(rk.onnx.optimize(path, output=out))["rope"] == 1
+    for model in (rk.onnx.session(path), open_session(rk.onnx.optimize(path)), out):
+        assert_close(results(model), results(path))
+
+
+def test_constants_are_read_from_a_hub_cache_without_keeping_it_open(tmp_path):
+    path = store(tmp_path / "snapshots/main/model.onnx", threshold=0)
+    expected = results(open_session(onnx.load(path)))
+    hub_cache(path, path.with_name("weights"), tmp_path)
+    rewritten = rk.onnx.optimize(path)
+    assert "blobs" not in Path("/proc/self/maps").read_text()
+    assert census(rewritten)["rope"] == 1
+    assert_close(results(open_session(rewritten)), expected)
 
 
 def test_the_input_is_never_the_output(source, tmp_path, capsys):

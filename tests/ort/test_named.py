@@ -216,3 +216,50 @@ def test_what_ropekit_would_refuse_is_left(operator, arrays, attributes, reason)
     assert census(rk.onnx.optimize(model, claim="all")) == census(model)
     (finding,) = rk.onnx.explain(model, claim="all").left
     assert reason in finding.detail
+
+
+def test_tables_that_only_stock_accepts_are_left_to_it():
+    attributes = {"num_heads": 4, "rotary_embedding_dim": 8}
+    arrays = [floats(2, 4, 3, 16), IDS, *tables(FP32)]
+    model, inputs = node_model("com.microsoft.RotaryEmbedding", arrays, {"y": FP32}, attributes)
+    for table in model.graph.input[2:]:
+        table.type.tensor_type.shape.dim[1].dim_param = "columns"
+    assert check_rewrite(model, inputs, claim="all") == model
+
+
+def test_the_body_of_m_rotary_embedding_takes_no_tokens():
+    arrays = [floats(2, 0, 64), SECTIONS[..., :0], *tables(FP32)]
+    attributes = {"mrope_section": [2, 3, 3], "num_heads": 4}
+    model, inputs = node_model("com.microsoft.MRotaryEmbedding", arrays, {"y": FP32}, attributes)
+    check_rewrite(model, inputs, expected=arrays[:1])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = com.microsoft.RotaryEmbedding(x, ids, cos, sin)",
+        'y = com.microsoft.RotaryEmbedding(x, ids, cos, sin, "")',
+        "r = com.microsoft.RotaryEmbedding(x, ids, cos, sin) y = com.microsoft.Gelu(r)",
+        "t = Transpose <perm=[0,2,1,3]> (x) y = com.microsoft.RotaryEmbedding(t, ids, cos, sin)",
+        "y = com.microsoft.BranchwiseRMSNorm(x)",
+    ],
+)
+def test_version_2_of_the_contrib_domain(nodes, device):
+    inputs = {"x": floats(2, 3, 3, 16), "ids": IDS, "cos": floats(12, 8), "sin": floats(12, 8)}
+    first, model = build(nodes.replace(', ""', ""), inputs, ["y"]), build(nodes, inputs, ["y"])
+    expected = run(rk.onnx.session(first), inputs)
+    model.opset_import[1].version = 2
+    check_rewrite(model, inputs, device, expected=expected)
+    model.opset_import[1].version = 3
+    assert rk.onnx.optimize(model, "all") == model
+
+
+def test_version_2_stays_while_a_node_needs_it():
+    nodes = (
+        "n = com.microsoft.BranchwiseRMSNorm(x) y = com.microsoft.BranchwiseRMSNorm <new = 1> (n)"
+    )
+    model = build(nodes, {"x": floats(2, 3, 8)}, ["y"])
+    model.opset_import[1].version = 2
+    rewritten = rk.onnx.optimize(model)
+    assert census(rewritten)["branchwise_rms_norm"] == 1
+    assert rewritten.opset_import[1] == model.opset_import[1]

@@ -349,3 +349,19 @@ def test_repeated_heads(edit, reader, removed):
     constants["flat"] = [36, 8, 8]
     model = build(REPEAT.replace(*edit) + reader, inputs, ["y"], CONSTANTS | constants)
     assert ("Expand" not in census(check_rewrite(model, inputs))) == removed
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda", None])
+@pytest.mark.parametrize(("width", "scores"), [(8, False), (4, False), (8, True)])
+def test_attention_reads_grouped_heads_only_where_every_runtime_can(width, scores, target):
+    inputs = {"q": floats(1, 6, 5, 8), "k": floats(1, 2, 5, 8), "v": floats(1, 2, 5, width)}
+    nodes = "".join(
+        f"{x}w = Unsqueeze({x}, third) {x}e = Expand({x}w, copies) {x}r = Reshape({x}e, merged) "
+        for x in "kv"
+    )
+    nodes += ('y, "", "", scores' if scores else "y") + " = Attention(q, kr, vr)"
+    constants = CONSTANTS | {"copies": [1, 1, 3, 1, 1], "merged": [1, 6, 5, -1]}
+    model = build(nodes, inputs, ["y", "scores"][: 1 + scores], constants, opset=23)
+    check_rewrite(model, inputs)
+    removed = "Expand" not in census(rk.onnx.optimize(model, device=target))
+    assert removed == (target == "cpu" or (width == 8 and not scores))

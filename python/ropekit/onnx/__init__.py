@@ -44,18 +44,20 @@ def optimize(
         device: "cpu" or "cuda" if the result will run only there. None suits both.
         output: a file to write too, completely or not at all.
     """
-    from ropekit.onnx import _files, _rewrite
+    from ropekit.onnx import _files, _output, _rewrite
 
-    loaded = _files.load(model)
-    _rewrite.rewrite(loaded.model, claim, device)
-    return loaded.self_contained() if output is None else loaded.save(Path(output))
+    source = _files.load(model)
+    proto = _rewrite.rewrite(source, claim, device).to_proto()
+    if output is None:
+        return source.self_contained(proto)
+    return _output.save(proto, source, Path(output))
 
 
 def explain(model: Source, claim: Claim = "faster", *, device: str | None = None) -> Report:
     """What `optimize` would fuse, what it would leave and why. Print it."""
     from ropekit.onnx import _files, _rewrite
 
-    return _rewrite.rewrite(_files.load(model).model, claim, device)
+    return _rewrite.rewrite(_files.load(model), claim, device).report
 
 
 def session(
@@ -70,35 +72,9 @@ def session(
 
     Args:
         device: "cpu", "cuda" or "cuda:N". A GPU that cannot be used is an error.
-        options: gets the library registered in it.
+        options: gets the library registered in it, and is otherwise left as it was.
         provider_options: for the device's provider, such as {"enable_cuda_graph": "1"}.
     """
-    import onnxruntime
+    from ropekit.onnx import _session
 
-    from ropekit.onnx import _files, _rewrite
-
-    kind, index = _rewrite.parse_device(device)
-    provider = f"{kind.upper()}ExecutionProvider"
-    settings = dict(provider_options or {})
-    if kind == "cuda":
-        if not _native.built_with_cuda():
-            raise ValueError(f"device {device!r} needs a CUDA build; this ropekit is CPU-only")
-        if provider not in onnxruntime.get_available_providers():
-            raise ValueError(f"device {device!r} needs the package onnxruntime-gpu")
-        if index is not None:
-            settings["device_id"] = index
-
-    loaded = _files.load(model)
-    _rewrite.rewrite(loaded.model, claim, kind)
-    rewritten = loaded.to_proto().SerializeToString()
-    options = options or onnxruntime.SessionOptions()
-    options.register_custom_ops_library(library_path())
-    if isinstance(model, str | os.PathLike):
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path",
-            str(Path(model).absolute().parent),
-        )
-    opened = onnxruntime.InferenceSession(rewritten, options, providers=[(provider, settings)])
-    if provider not in opened.get_providers():
-        raise RuntimeError(f"ONNX Runtime could not start {provider}; its log says why")
-    return opened
+    return _session.open_session(model, device, claim, options, provider_options)

@@ -29,6 +29,19 @@ def channels(op: Any, x: Value, start: int, stop: int, step: int = 1) -> Value:
     return op.Slice(x, [start], [stop], [-1], [step])
 
 
+def nameless(op: Any, x: Value) -> Value:
+    """x, uncopied, with sizes whose names ONNX Runtime cannot follow.
+
+    It reuses a buffer wherever the names agree, and fails if one of the sizes is then 1.
+    """
+    return op.Reshape(x, op.Abs(op.Shape(x)))
+
+
+def reshape(op: Any, x: Value, *sizes: Value) -> Value:
+    """Without the Abs, ONNX Runtime puts -1 for a computed size, which fails on an empty x."""
+    return op.Reshape(x, op.Abs(op.Concat(*sizes, axis=0)))
+
+
 def normalise(op: Any, x: Value, epsilon: float, divide: bool) -> Value:
     mean = op.ReduceMean(op.Pow(x, 2.0), axes=[-1])
     rms = op.Sqrt(op.Add(mean, epsilon))
@@ -72,8 +85,12 @@ def rotate(
     interleaved: int,
     steps: ir.DataType = FLOAT,
     rank: int = 4,
+    whole: bool = False,
 ) -> Value:
-    """x is [..., width] and the tables broadcast to its pairs. Products are rounded to `steps`."""
+    """x is [..., width] and the tables broadcast to its pairs. Products are rounded to `steps`.
+
+    If the `whole` width is rotated, x may also broadcast to the tables.
+    """
     (cos, sin), half = tables, rotary_dim // 2
     if interleaved:
         a, b = (channels(op, x, start, rotary_dim, 2) for start in (0, 1))
@@ -86,21 +103,22 @@ def rotate(
     if interleaved:
         pairs = op.Concat(*(op.Unsqueeze(part, [-1]) for part in parts), axis=-1)
         parts = [op.Reshape(pairs, [0] * (rank - 1) + [rotary_dim])]
-    return op.Concat(*parts, channels(op, x, rotary_dim, END), axis=-1)
+    rest = [] if whole else [channels(op, x, rotary_dim, END)]
+    return op.Concat(*parts, *rest, axis=-1)
 
 
 def to_heads(op: Any, x: Value, layout: str, head_size: int) -> Value:
     """As [batch, tokens, heads, width]."""
     if layout == "BSH":
         heads = op.Div(channels(op, op.Shape(x), 2, 3), head_size)
-        return op.Reshape(x, op.Concat([0, 0], heads, [head_size], axis=0))
+        return reshape(op, x, [0, 0], heads, [head_size])
     return op.Transpose(x, perm=[0, 2, 1, 3]) if layout == "BNSD" else x
 
 
 def from_heads(op: Any, x: Value, layout: str) -> Value:
     if layout == "BSH":
         width = op.ReduceProd(channels(op, op.Shape(x), 2, 4))
-        return op.Reshape(x, op.Concat([0, 0], width, axis=0))
+        return reshape(op, x, [0, 0], width)
     return op.Transpose(x, perm=[0, 2, 1, 3]) if layout == "BNSD" else x
 
 
@@ -113,7 +131,11 @@ def rms_norm(
     if residual is not None:
         sums = [cast(op, op.Add(y, cast(op, residual, FLOAT)), dtype)]
         y = cast(op, sums[0], FLOAT)
-    y = weighted_norm(op, op.Reshape(y, [-1, width]) if width else y, weight, dtype, **norm)
+    if width:  # each axis stays in its place, since Reshape copies the size where it is told 0
+        shape = op.Shape(x)
+        runs = op.Div(channels(op, shape, -1, END), width)
+        y = reshape(op, y, channels(op, shape, 0, -1), runs, [width])
+    y = weighted_norm(op, y, weight, dtype, **norm)
     return [cast(op, op.Reshape(y, op.Shape(x)) if width else y, dtype), *sums]
 
 
@@ -140,14 +162,16 @@ def rope(
     **norm_options: Any,
 ) -> list[Value]:
     dtype = q.dtype
-    tables = [cos, sin]
-    if positions is not None:
-        tokens = op.Gather(op.Shape(q), 2 if input_layout == "BNSD" else 1)
-        positions = token_positions(op, positions, tokens)
-        tables = [table_rows(op, table, positions) for table in tables]
-    tables = [
-        op.Unsqueeze(channels(op, cast(op, t, FLOAT), 0, rotary_dim // 2), [2]) for t in tables
-    ]
+
+    def tables_for(heads: Value) -> list[Value]:
+        if positions is None:
+            tables = [nameless(op, table) for table in (cos, sin)]
+        else:
+            rows = token_positions(op, positions, op.Gather(op.Shape(heads), 1))
+            tables = [table_rows(op, table, rows) for table in (cos, sin)]
+        return [
+            op.Unsqueeze(channels(op, cast(op, t, FLOAT), 0, rotary_dim // 2), [2]) for t in tables
+        ]
 
     results = []
     for x, weight, past in ((q, q_weight, None), (k, k_weight, past_key), (v, None, past_value)):
@@ -158,7 +182,8 @@ def rope(
             y = cast(op, y, FLOAT)
             if norm:
                 y = rounded(op, weighted_norm(op, y, weight, dtype, **norm_options), dtype)
-            y = rotate(op, y, tables, rotary_dim, interleaved, dtype if stepwise else FLOAT)
+            steps, whole = dtype if stepwise else FLOAT, rotary_dim == head_size
+            y = rotate(op, y, tables_for(y), rotary_dim, interleaved, steps, whole=whole)
             y = cast(op, y, dtype)
         y = from_heads(op, y, output_layout)
         results.append(y if past is None else op.Concat(past, y, axis=2))

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ropekit.onnx import _files, _rewrite, library_path
+from ropekit.onnx import _files, _output, _rewrite, library_path
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,11 +27,11 @@ def main(argv: Sequence[str]) -> int:
         )
     arguments = parser.parse_args(argv)
 
-    loaded = _files.load(arguments.model)
-    report = _rewrite.rewrite(loaded.model, arguments.claim, arguments.device)
+    source = _files.load(arguments.model)
+    result = _rewrite.rewrite(source, arguments.claim, arguments.device)
     if arguments.command == "optimize":
-        loaded.save(arguments.output)
-    print(report)
+        _output.save(result.to_proto(), source, arguments.output)
+    print(result.report)
     if arguments.command == "optimize":
         print(f"Wrote {arguments.output}. Register {library_path()} to run it on ropekit.")
     return 0

@@ -208,14 +208,14 @@ class Editor:
         dims = self.facts.dims(shape.inputs[0])[attribute(shape, "start") : attribute(shape, "end")]
         if shape.graph is None or not dims:
             return
-        origins: dict[Dim, tuple[ir.Value, int]] = {}
+        origins: dict[Dim, dict[ir.Value, int]] = {}
         pending, seen = [operand(shape)], set()
         while pending:
             value = pending.pop(0)
             node = value.producer()
             if node is None or node not in nodes:
                 for axis, dim in enumerate(self.facts.dims(value)):
-                    origins.setdefault(dim, (value, axis))
+                    origins.setdefault(dim, {}).setdefault(value, axis)
             elif node not in seen:
                 seen.add(node)
                 pending.extend(filter(None, node.inputs))
@@ -225,7 +225,13 @@ class Editor:
         def size(dim: Dim) -> ir.Value:
             if isinstance(dim, int):
                 return self.constant(shape, [dim])
-            origin, axis = origins[dim]
-            return self.add(shape, "Gather", self.add(shape, "Shape", origin), [axis])
+            found, *others = (
+                self.add(shape, "Gather", self.add(shape, "Shape", origin), [axis])
+                for origin, axis in origins[dim].items()
+            )
+            for other in others:  # axes that share a name may still broadcast
+                is_one = self.add(shape, "Equal", found, [1])
+                found = self.add(shape, "Where", is_one, other, found)
+            return found
 
         self.replace({result: self.add(shape, "Concat", *map(size, dims), axis=0)}, ())

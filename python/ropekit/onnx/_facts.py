@@ -18,6 +18,8 @@ import onnx_ir as ir
 import sympy
 from numpy.typing import NDArray
 
+from ropekit.onnx._files import readable
+
 Dim = Any  # an int, or a sympy expression; each unknown size is a symbol of its own
 Dims = tuple[Dim, ...]
 
@@ -44,8 +46,21 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The value's tensor, unless it is computed, the caller may feed another, or it is away."""
     if value is None or value.is_graph_input():
         return None
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir else tensor
+    node = value.producer()
+    tensor: ir.TensorProtocol | None
+    if (
+        node is not None
+        and not node.domain
+        and node.op_type == "Constant"
+        and "value" in node.attributes
+    ):
+        # get_const_tensor would rename this tensor, which is part of the caller's ModelProto.
+        tensor = node.attributes["value"].as_tensor()
+    else:
+        tensor = ir.convenience.get_const_tensor(value)
+    if isinstance(tensor, ir.ExternalTensor):
+        return readable(tensor, tensor.path) if tensor.base_dir else None
+    return tensor
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -54,9 +69,10 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 class Facts:
     def __init__(self, model: ir.Model) -> None:
-        self._opsets = model.opset_imports
+        self.opsets = model.opset_imports
         self._facts: dict[ir.Value, Fact] = {}
         self._sizes: dict[str, Dim] = {}  # by the name that ONNX's inference sees
+        self._divisors: set[Dim] = set()  # a Reshape to -1 beside these fails if one is 0
         for node in ir.traversal.RecursiveGraphIterator(model.graph):
             self.infer(node)
 
@@ -73,6 +89,11 @@ class Facts:
     def dims(self, value: ir.Value | None) -> Dims:
         """Empty for an unknown rank too."""
         return self[value].dims or ()
+
+    def is_positive(self, dim: Dim) -> bool:
+        """Whether the size is above 0 in every run that succeeds."""
+        size = sympy.S(dim)
+        return bool(size.subs({s: int(s in self._divisors) for s in size.free_symbols}) > 0)
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
         """The contents, if they are the same in every run."""
@@ -130,11 +151,11 @@ class Facts:
                 )
         try:
             types = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self._opsets[""]),
+                onnx.defs.get_schema(node.op_type, self.opsets[""]),
                 ir.serde.serialize_node(node),
                 {name: self._to_type(self[value]) for name, value in inputs.items()},
                 data,
-                opset_imports=[onnx.helper.make_opsetid("", self._opsets[""])],
+                opset_imports=[onnx.helper.make_opsetid("", self.opsets[""])],
             )
         except (
             ValueError,  # a size past 64 bits
@@ -167,7 +188,10 @@ class Facts:
         facts = [self[value] for value in node.inputs]
         match node.op_type, facts:
             case "Reshape", [x, Fact(contents=np.ndarray() as target)]:
-                return _reshaped(x.dims, list(target), attribute(node, "allowzero", 0))
+                dims = _reshaped(x.dims, list(target), attribute(node, "allowzero", 0))
+                if -1 in target:
+                    self._divisors.update(d for d, t in zip(dims, target, strict=True) if t != -1)
+                return dims
             case "Expand", [Fact(dims=tuple() as dims), Fact(contents=np.ndarray() as target)]:
                 return _broadcast(dims, tuple(target))
             case "Concat", [Fact(dims=tuple()), *_] if all(f.dims for f in facts):

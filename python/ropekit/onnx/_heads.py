@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ropekit.onnx import _bodies, _policy
+from ropekit.onnx import _bodies, _named, _policy
 from ropekit.onnx._editor import Editor
 from ropekit.onnx._facts import Dims, Facts, attribute
 from ropekit.onnx._graph import (
@@ -60,7 +60,8 @@ def fuse_heads(editor: Editor, norms: dict[ir.Value, Norm]) -> None:
         path = _grow_back(path, rotation.head_size, facts, norms, claimed)
         path = _grow_forward(path, rotation.head_size, facts)
         claimed.update(path.nodes)
-        if path.norm is None and _policy.attention_absorbs(path.result, editor.device):
+        optional = path.norm is None and not _named.stops_the_load(rotation.anchor, facts)
+        if optional and _policy.attention_absorbs(path.result, editor.device):
             editor.leave(_describe(rotation), rotation.anchor, _policy.ATTENTION_ABSORBS)
             continue
         # q and k are neighbours among the paths that could share a node.

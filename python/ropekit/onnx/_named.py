@@ -8,13 +8,16 @@ import onnx_ir as ir
 
 from ropekit import ops
 from ropekit.onnx import _named_bodies, _policy
-from ropekit.onnx._editor import Editor
+from ropekit.onnx._editor import DOMAIN, Editor
 from ropekit.onnx._facts import Facts, attribute, constant
 from ropekit.onnx._graph import NearMiss, is_op, require
 
 # What ONNX Runtime 1.26 loads.
 _PORTABLE_OPSET = 26
 _PORTABLE_IR_VERSION = 13
+# Version 2 of this domain, which no release of ONNX Runtime loads, redefines these operators.
+_CONTRIB = "com.microsoft"
+_REDEFINED = ("RotaryEmbedding", "BranchwiseRMSNorm")
 
 
 @functools.cache
@@ -30,7 +33,9 @@ def ask(node: ir.Node, facts: Facts, schema: ops.Schema | None = None) -> ops.An
     """ropekit's own answer for a node, which holds on both devices."""
     schema = schema or schema_of(node)
     assert schema is not None
-    require(len(node.inputs) <= len(schema.inputs), f"it has {len(node.inputs)} inputs")
+    version = facts.opsets.get(_CONTRIB, 1)
+    require(node.domain != _CONTRIB or version <= 2, f"version {version} of {_CONTRIB} is unknown")
+    require(not any(node.inputs[len(schema.inputs) :]), f"it has {len(node.inputs)} inputs")
     require(len(node.outputs) <= len(schema.outputs), f"it has {len(node.outputs)} outputs")
     inputs: list[Any] = []
     for name, value in zip(schema.inputs, node.inputs, strict=False):
@@ -78,6 +83,27 @@ def lower_opset(editor: Editor) -> bool:
     return True
 
 
+def stops_the_load(node: ir.Node, facts: Facts) -> bool:
+    """Whether stock ONNX Runtime has no such operator on any device."""
+    redefined = _is_redefined(node) and facts.opsets.get(_CONTRIB) == 2
+    return redefined or "use_fp32_arithmetic" in node.attributes
+
+
+def lower_contrib_opset(editor: Editor) -> None:
+    """Imports version 1 once the nodes that needed version 2 are gone."""
+    model = editor.model
+    functions = [function for function in model.functions.values() if function.domain != DOMAIN]
+    nodes = editor.nodes() + [n for f in functions for n in ir.traversal.RecursiveGraphIterator(f)]
+    if not any(map(_is_redefined, nodes)):
+        for imports in (model.opset_imports, *(function.opset_imports for function in functions)):
+            if imports.get(_CONTRIB) == 2:
+                imports[_CONTRIB] = 1
+
+
+def _is_redefined(node: ir.Node) -> bool:
+    return node.domain == _CONTRIB and node.op_type in _REDEFINED
+
+
 def take_named(editor: Editor, lowered: bool) -> None:
     for node in editor.nodes():
         if node.op_type == "GroupQueryAttention" and attribute(node, "do_rotary"):
@@ -112,8 +138,14 @@ def _take(node: ir.Node, schema: ops.Schema, editor: Editor, lowered: bool) -> N
         or ir.DataType.BFLOAT16 in dtypes
         or (schema.name == "rms_normalization" and dtypes[0] != dtypes[1])
         or (schema.name == "range" and (lowered or ir.DataType.FLOAT16 in dtypes))
-        or "use_fp32_arithmetic" in node.attributes
+        or stops_the_load(node, facts)
     )
+    if schema.name == "contrib_rotary_embedding" and not stops_the_load(node, facts):
+        columns = facts.dims(node.inputs[2])[-1:]
+        require(
+            not attribute(node, "rotary_embedding_dim") or any(isinstance(c, int) for c in columns),
+            "its tables may be wider than the rotation, which only ONNX Runtime accepts",
+        )
     faster = _policy.is_faster(schema.name, facts[node.inputs[0]], editor.device)
     require(lacking or faster or editor.claim == "all", _policy.NOT_FASTER)
 

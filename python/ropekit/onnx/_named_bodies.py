@@ -117,10 +117,10 @@ def _m_rotary_embedding(
     outer = op.Where(is_4d, second, one)
     split = op.Concat(batch, outer, tokens, inner, op.Div(last, inner), axis=0)
     tables = [op.Unsqueeze(table, [1]) for table in tables]
-    y = rotate(
-        op, op.Reshape(cast(op, x, FLOAT), split), tables, 2 * pairs.size, interleaved, rank=5
-    )
-    return [cast(op, op.Reshape(y, shape), x.dtype)]
+    empty = {"allowzero": 1} if op.builder.graph.opset_imports[""] >= 14 else {}
+    y = op.Reshape(cast(op, x, FLOAT), split, **empty)
+    y = rotate(op, y, tables, 2 * pairs.size, interleaved, rank=5)
+    return [cast(op, op.Reshape(y, shape, **empty), x.dtype)]
 
 
 def _sliced(op: Any, x: Value, start: int, width: int) -> Value:

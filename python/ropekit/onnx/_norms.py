@@ -157,7 +157,9 @@ def _is_centred(x: ir.Value) -> bool:
 
 
 def _is_weight(weight: ir.Value | None, x: ir.Value, facts: Facts) -> bool:
-    return bool(facts.dims(x)) and facts.dims(weight) == facts.dims(x)[-1:]
+    """Sizes that only share a name could still broadcast."""
+    width = facts.dims(x)[-1:]
+    return facts.dims(weight) == width and any(isinstance(size, int) for size in width)
 
 
 def _with_casts(norm: Norm, facts: Facts) -> Norm:

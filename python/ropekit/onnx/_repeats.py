@@ -90,6 +90,14 @@ def _group_attention(attention: ir.Node, editor: Editor) -> None:
         not any(attention.inputs[4:6]) and not any(out.name for out in attention.outputs[1:3]),
         "its Attention keeps a cache of the repeated heads",
     )
+    if editor.device != "cpu":
+        scores = any(output.name for output in attention.outputs[3:])
+        key_width, value_width = (editor.facts.dims(repeat.x)[-1] for repeat in (k, v))
+        require(
+            isinstance(key_width, int) and key_width == value_width and not scores,
+            "on CUDA, ONNX Runtime 1.26 refuses grouped heads with qk_matmul_output or with values "
+            "of another width; optimize for the CPU alone to take it",
+        )
     if "kv_num_heads" in attention.attributes:
         attention.attributes.add(ir.AttrInt64("kv_num_heads", k.groups))
     for index, repeat in ((1, k), (2, v)):
@@ -129,15 +137,28 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
     for op_type, operands, attributes in steps:
         right = editor.add(product, op_type, right, *operands, **attributes)
     scaled = producer(left, "Mul")
-    if scaled is not None and scalar(scaled.inputs[1]) is not None:
-        rows = editor.add(product, "Reshape", operand(scaled), [0, repeat.groups, -1, 0])
-        rows = editor.add(product, "Mul", rows, operand(scaled, 1))
-    else:
-        rows = editor.add(product, "Reshape", left, [0, repeat.groups, -1, 0])
-    grouped = editor.add(product, "MatMul", rows, right)
-    result = editor.add(product, "Reshape", grouped, [0, repeat.heads, -1, 0])
+    factor = operand(scaled, 1) if scaled and scalar(scaled.inputs[1]) is not None else None
+    unscaled = operand(scaled) if scaled and factor else left
+    by_group, by_head = _row_shapes(unscaled, repeat, product, editor)
+    rows = editor.add(product, "Reshape", unscaled, by_group)
+    if factor is not None:
+        rows = editor.add(product, "Mul", rows, factor)
+    result = editor.add(product, "Reshape", editor.add(product, "MatMul", rows, right), by_head)
     editor.fused(_WHAT, repeat.nodes[1], "removed; MatMul reads grouped heads")
     editor.replace({product.outputs[0]: result}, nodes)
+
+
+def _row_shapes(
+    left: ir.Value, repeat: Repeat, near: ir.Node, editor: Editor
+) -> tuple[ir.Value | list[int], ir.Value | list[int]]:
+    """What to reshape `left` to, and then the product. Reshape copies the size where it reads 0."""
+    if all(map(editor.facts.is_positive, editor.facts.dims(repeat.x))):
+        return [0, repeat.groups, -1, 0], [0, repeat.heads, -1, 0]
+    # It cannot work out a -1 beside an empty axis.
+    shape = editor.add(near, "Shape", left)
+    rows = editor.add(near, "Mul", shape, [0, 0, repeat.heads // repeat.groups, 0])
+    by_group = editor.add(near, "Add", rows, [0, repeat.groups, 0, 0])
+    return by_group, editor.add(near, "Mul", shape, [0, 1, 1, 0])
 
 
 def _transposition(x: ir.Value, repeat: Repeat, facts: Facts) -> list[ir.Node]:

@@ -1,20 +1,25 @@
 """The rewriter's stages, in order."""
 
 import re
+from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from ropekit.onnx._capture import capture_blockers
 from ropekit.onnx._editor import DOMAIN, DOMAIN_VERSION, Editor
+from ropekit.onnx._files import Source
 from ropekit.onnx._graph import is_op
 from ropekit.onnx._heads import fuse_heads
-from ropekit.onnx._named import lower_opset, schema_of, take_named
+from ropekit.onnx._named import lower_contrib_opset, lower_opset, schema_of, take_named
 from ropekit.onnx._norms import find_norms, fuse_norm
+from ropekit.onnx._protos import NotRewritable, deserialize
 from ropekit.onnx._repeats import remove_repeats
 from ropekit.onnx._report import Finding, Report
 
 CLAIMS = ("faster", "all")
 _OLDEST_OPSET = 13  # function bodies share the model's opset
+_WHOLE = "the whole model"
 
 
 def parse_device(device: object) -> tuple[str, int | None]:
@@ -24,20 +29,51 @@ def parse_device(device: object) -> tuple[str, int | None]:
     return found[0].partition(":")[0], int(found[1]) if found[1] else None
 
 
-def rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
-    """Changes `model` in place."""
+def check_claim(claim: str) -> None:
     if claim not in CLAIMS:
         raise ValueError(f"claim must be 'faster' or 'all', got {claim!r}")
+
+
+@dataclass
+class Result:
+    source: Source
+    report: Report
+    model: ir.Model | None = None
+
+    def to_proto(self) -> onnx.ModelProto:
+        """The source's very own, if nothing was fused."""
+        if self.model is None or not self.report.fused:
+            return self.source.proto
+        return ir.serde.serialize_model(self.model)
+
+
+def rewrite(source: Source, claim: str, device: str | None) -> Result:
+    check_claim(claim)
+    kind = None if device is None else parse_device(device)[0]
+    try:
+        model = deserialize(source.proto, str(source.path or "the model"))
+    except NotRewritable as reason:
+        name = source.proto.graph.name or "graph"
+        left = Finding(_WHOLE, name, str(reason))
+        unknown = Finding(_WHOLE, name, "it was not examined")
+        return Result(source, Report(left=[left], capture_blockers=[unknown]))
+    if source.data:
+        ir.external_data.set_base_dir(model.graph, source.folder or "")
+    return Result(source, _rewrite(model, claim, kind), model)
+
+
+def _rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
+    """Changes `model` in place."""
     if (version := model.opset_imports.get(DOMAIN, DOMAIN_VERSION)) != DOMAIN_VERSION:
         raise ValueError(
             f"the model uses version {version} of ropekit's operators, and this release has "
             f"version {DOMAIN_VERSION}: upgrade ropekit"
         )
     opset = model.opset_imports.setdefault("", _OLDEST_OPSET)
-    editor = Editor(model, claim, None if device is None else parse_device(device)[0])
+    editor = Editor(model, claim, device)
     if opset < _OLDEST_OPSET:
         reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
-        editor.report.left.append(Finding("the whole model", model.graph.name or "graph", reason))
+        editor.report.left.append(Finding(_WHOLE, model.graph.name or "graph", reason))
     else:
         lowered = lower_opset(editor)
         _remove_identities(editor)
@@ -47,6 +83,7 @@ def rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
             fuse_norm(norm, editor)
         remove_repeats(editor)
         take_named(editor, lowered)
+        lower_contrib_opset(editor)
         _report_functions(editor)
         model.graph.sort()
     editor.report.capture_blockers = capture_blockers(editor)

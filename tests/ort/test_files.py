@@ -12,7 +12,7 @@ import pytest
 import ropekit as rk
 from ropekit._cli import main
 from tests.ort.layers import OUTPUTS, layer, layer_inputs
-from tests.ort.models import assert_close, census, open_session, run
+from tests.ort.models import assert_close, census, floats, open_session, run
 from tests.ort.weights import contents, results, store
 
 
@@ -106,6 +106,18 @@ def test_constants_are_read_from_a_hub_cache_without_keeping_it_open(tmp_path):
     assert "blobs" not in Path("/proc/self/maps").read_text()
     assert census(rewritten)["rope"] == 1
     assert_close(results(open_session(rewritten)), expected)
+
+
+def test_external_attributes(tmp_path):
+    model = layer(extra="projected = MatMul(q_rotated, matrix)", outputs=[*OUTPUTS, "projected"])
+    matrix = onnx.numpy_helper.from_array(floats(16, 100), "matrix")
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["matrix"], value=matrix))
+    path, out = tmp_path / "model.onnx", tmp_path / "out/fused.onnx"
+    onnx.save(model, path, save_as_external_data=True, convert_attribute=True)
+    out.parent.mkdir()
+    rk.onnx.optimize(path, output=out)
+    for rewritten in (rk.onnx.session(path), open_session(rk.onnx.optimize(path)), out):
+        assert_close(results(rewritten), results(path))
 
 
 def test_the_input_is_never_the_output(source, tmp_path, capsys):

@@ -263,3 +263,14 @@ def test_version_2_stays_while_a_node_needs_it():
     rewritten = rk.onnx.optimize(model)
     assert census(rewritten)["branchwise_rms_norm"] == 1
     assert rewritten.opset_import[1] == model.opset_import[1]
+
+
+@pytest.mark.parametrize("table", [FP16, FP32], ids=str)
+def test_a_node_that_is_left_is_not_changed(table):
+    arrays = [*norm_rotary(FP16)[:3], *tables(table)]
+    attributes = {"rotary_embedding_dim": 16, "output_fp16": 1, "novel": 1}
+    model, _ = node_model("com.microsoft.RMSNormRotary", arrays, {"y": FP16}, attributes)
+    model.graph.node.add(op_type="IsNaN", input=["in1"], output=["other"])
+    model.graph.output.add(name="other")
+    left, taken = rk.onnx.optimize(model, "all").graph.node
+    assert (left.attribute, taken.op_type) == (model.graph.node[0].attribute, "is_nan")

@@ -1,6 +1,7 @@
 """Takes single nodes that ropekit.ops implements."""
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import onnx
@@ -29,16 +30,16 @@ def schema_of(node: ir.Node) -> ops.Schema | None:
     return _schemas().get((node.domain, node.op_type))
 
 
-def ask(node: ir.Node, facts: Facts, schema: ops.Schema | None = None) -> ops.Answer:
-    """ropekit's own answer for a node, which holds on both devices."""
-    schema = schema or schema_of(node)
+def ask(node: ir.Node, facts: Facts, widened: Container[int] = ()) -> ops.Answer:
+    """ropekit's own answer for a node, on both devices, if the inputs `widened` were fp32."""
+    schema = schema_of(node)
     assert schema is not None
     version = facts.opsets.get(_CONTRIB, 1)
     require(node.domain != _CONTRIB or version <= 2, f"version {version} of {_CONTRIB} is unknown")
     require(not any(node.inputs[len(schema.inputs) :]), f"it has {len(node.inputs)} inputs")
     require(len(node.outputs) <= len(schema.outputs), f"it has {len(node.outputs)} outputs")
     inputs: list[Any] = []
-    for name, value in zip(schema.inputs, node.inputs, strict=False):
+    for index, (name, value) in enumerate(zip(schema.inputs, node.inputs, strict=False)):
         fact, tensor = facts[value], constant(value)
         if value is None:
             inputs.append(None)
@@ -52,7 +53,8 @@ def ask(node: ir.Node, facts: Facts, schema: ops.Schema | None = None) -> ops.An
                 if fact.dims is None
                 else [d if isinstance(d, int) else None for d in fact.dims]
             )
-            inputs.append(ops.Spec(fact.dtype.numpy().name, sizes))
+            dtype = "float32" if index in widened else fact.dtype.numpy().name
+            inputs.append(ops.Spec(dtype, sizes))
     wanted = [index for index, value in enumerate(node.outputs) if value.name]
     try:
         return ops.query(schema.name, *inputs, outputs=wanted, **_attributes(node))
@@ -118,7 +120,9 @@ def take_named(editor: Editor, lowered: bool) -> None:
 
 
 def _attributes(node: ir.Node) -> dict[str, Any]:
-    return {name: given.value for name, given in node.attributes.items()}
+    """Without what _in_ropekit_types has dealt with."""
+    done = "output_fp16" if node.op_type == "RMSNormRotary" else None
+    return {name: given.value for name, given in node.attributes.items() if name != done}
 
 
 def _take(node: ir.Node, schema: ops.Schema, editor: Editor, lowered: bool) -> None:
@@ -171,15 +175,16 @@ def _in_ropekit_types(node: ir.Node, editor: Editor) -> ir.Node:
     x, table = facts[node.inputs[0]].dtype, facts[node.inputs[3]].dtype
     result = ir.DataType.FLOAT16 if half else ir.DataType.BFLOAT16
     if x is None or table is None or (x == table and (not half or x == result)):
-        node.attributes.pop("output_fp16", None)
         return node
-    attributes = {k: v for k, v in _attributes(node).items() if k != "output_fp16"}
+    widened = (0, 3, 4)
+    answer = ask(node, facts, widened)  # first, so that a node that is left stays as it was
+    require(answer.supported, answer.reason)
     inputs = [
-        editor.add(node, "Cast", value, to=ir.DataType.FLOAT) if value and i in (0, 3, 4) else value
+        editor.add(node, "Cast", value, to=ir.DataType.FLOAT) if value and i in widened else value
         for i, value in enumerate(node.inputs[:5])
     ]
     wanted = [bool(value.name) for value in node.outputs]
-    wide = editor.insert(node, node.domain, node.op_type, inputs, attributes, wanted)
+    wide = editor.insert(node, node.domain, node.op_type, inputs, _attributes(node), wanted)
     new = [editor.add(node, "Cast", wide.outputs[0], to=result), *wide.outputs[1:]]
     editor.replace(
         {old: value for old, value in zip(node.outputs, new, strict=True) if old.name}, [node]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ropekit import _native
 from ropekit._arguments import Array
-from ropekit._config import read_parameters
+from ropekit._config import read_rotation
 
 MAX_ELEMENTS = 1 << 31
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -38,6 +38,7 @@ class Table:
         rows: int | None = None,
         layer_type: str | None = None,
         *,
+        layer: int | None = None,
         seq_len: int | None = None,
         dtype: Any = None,
         device: Any = None,
@@ -45,28 +46,30 @@ class Table:
         """A model's table.
 
         Args:
-            config: a dict, a transformers config, or the path of config.json or of its folder.
+            config: a dict, a transformers config, config.json, params.json or their folder.
             rows: how many positions the table holds; by default `max_position_embeddings`.
             layer_type: such as "sliding_attention", for a model whose layers differ.
+            layer: a layer's number, from 0, where layers of one type differ.
             seq_len: the sequence's length, on which LongRoPE's and dynamic NTK's frequencies
-                depend. Without it their table is that of the original context and ends with it,
+                depend; by default the original context. Their table ends where its frequencies do,
                 so that a later position is an error and not a wrong angle.
         """
-        scaling, fields = read_parameters(config, layer_type)
-        if seq_len is not None:
-            fields["seq_len"] = _count("seq_len", seq_len)
-        frequencies, attention_factor, max_seq_len = _native.frequencies(scaling, fields)
+        length = 0 if seq_len is None else _count("seq_len", seq_len)
+        layer = None if layer is None else _count("layer", layer, least=0)
+        rotation = read_rotation(config, layer_type, layer, length)
+        frequencies, attention_factor, end = _native.frequencies(rotation.scaling, rotation.fields)
+        end = end or rotation.max_seq_len
         if rows is None:
-            rows = max_seq_len or max(fields.get("max_position_embeddings", 0), seq_len or 0)
+            rows = end or max(rotation.fields["max_position_embeddings"], length)
             if not rows:
                 raise ValueError("rows is needed, as the config has no max_position_embeddings")
-        elif seq_len is None and _count("rows", rows) > max_seq_len > 0:
+        elif _count("rows", rows) > end > 0:
             warnings.warn(
-                f"the table has {max_seq_len} rows, not {rows}: with {scaling} scaling a longer"
+                f"the table has {end} rows, not {rows}: with {rotation.scaling} scaling a longer"
                 " sequence has other frequencies. Pass its length as seq_len.",
                 stacklevel=2,
             )
-            rows = max_seq_len
+            rows = end
         return cls.from_frequencies(frequencies, rows, attention_factor, dtype=dtype, device=device)
 
     @classmethod
@@ -144,11 +147,13 @@ def grid_ids(*sizes: int) -> NDArray[np.int32]:
     return np.indices(sides, dtype=np.int32).reshape(len(sides), -1)
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if value < 1:
-        raise ValueError(f"{name} must be positive, got {value}")
+    if value < least:
+        raise ValueError(
+            f"{name} must {'be positive' if least else 'not be negative'}, got {value}"
+        )
     return operator.index(value)
 
 

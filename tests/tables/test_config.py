@@ -43,6 +43,10 @@ def scaled(**parameters):
         LINEAR | {"head_dim": 192, "qk_rope_head_dim": 64},
         LINEAR | {"head_dim": 128, "rotary_dim": 64},
         {"hidden_size": 7, "text_config": LINEAR, "vision_config": {"rope_theta": 100}},
+        LINEAR | {"rope_theta": None, "rope_base": 5e5, "rope_interleaved": True, "properties": 1},
+        LINEAR | {"alibi": False, "position_embedding_type": "rope", "rope_position_scale": 1},
+        LINEAR
+        | {"rope_scaling": {"type": "linear", "factor": 2, "beta_fast": 9, "attn_factor": 1}},
         {"thinker_config": {"text_config": LINEAR}},
         SimpleNamespace(text_config=SimpleNamespace(**LINEAR)),
     ],
@@ -102,7 +106,7 @@ def test_missing_and_oversized_files(tmp_path):
         (scaled(type="llama3", factor=8), "low_freq_factor is required"),
         (scaled(type="yarn", factor=8, truncate="no"), "truncate must be true or false"),
         (scaled(type="longrope", short_factor=[1]), "one value for each of the 32 pairs, got 1"),
-        (scaled(type="longrope", short_factor=1), "short_factor must be a list of numbers"),
+        (scaled(type="longrope", short_factor=1), "short_factor must be a list, got 1"),
         (SIZES | {"rope_scaling": "linear"}, "rope_scaling must be an object, got 'linear'"),
         (SIZES | {"text_config": "llama"}, "text_config must be an object"),
         (SIZES | {"rope_theta": float("nan")}, "rope_theta must be a positive finite number"),
@@ -111,7 +115,24 @@ def test_missing_and_oversized_files(tmp_path):
         (SIZES | {"head_dim": 2**40}, r"head_dim must be in \[1, 32768\]"),
         (SIZES | {"partial_rotary_factor": 1.5}, "partial_rotary_factor must be at most 1"),
         (SIZES | {"max_position_embeddings": 2**30}, "rows must be at most 16777216"),
-        (SIZES | {"model_type": "bert"}, "this bert model has no rope_theta"),
+        (SIZES | {"model_type": "novel"}, "this novel model states no rotary base"),
+        (SIZES | {"rope_alpha": 2}, "^rope_alpha bears on the rotation"),
+        (SIZES | {"ropeTheta": 2}, "^ropeTheta bears on the rotation"),
+        (SIZES | {"rope_type": "linear"}, "^rope_type bears on the rotation"),
+        (SIZES | {"scaling_factor": 2}, "^scaling_factor bears on the rotation"),
+        (SIZES | {"attn_config": {"rope_theta": 5e5}}, "^attn_config.rope_theta bears on"),
+        (SIZES | {"per_layer_config": {"0": {"rope_theta": 9}}}, "^rope_theta bears on"),
+        (SIZES | {"rope_theta": 1e4, "rope_base": 5e5}, "^rope_base is 500000.0, but .* of 10000"),
+        (SIZES | {"model_type": "llama", "rope_base": 5e5}, "^rope_base is 500000.0, but"),
+        (SIZES | {"model_type": "llama", "no_rope_layers": [1, 0]}, "^no_rope_layers bears on"),
+        (SIZES | {"rotary_dim": 16, "rotary_pct": 0.5}, "share of head_dim is 32, but .* of 16"),
+        (SIZES | {"rope_theta": [1e4, 1e6]}, "a list of rope_theta needs layer_types"),
+        (SIZES | {"num_hidden_layers": 10**9}, "at most 4096 layers"),
+        (scaled(type="yarn", factor=4, attn_factor=0.88), "^attn_factor bears on the rotation"),
+        (scaled(type="linear", factor=4, colour=1), "^colour bears on the rotation"),
+        (scaled(type="linear", factor=4, alpha=8), "^alpha bears on the rotation"),
+        ({"model_type": "t5gemma2", "decoder": LINEAR}, "pass the config's decoder$"),
+        (SIZES | {"model_type": "qwen2_vl", "spatial_patch_size": 14}, "use Table.from_grid"),
         (SIZES | {"patch_size": 14}, "use Table.from_grid"),
         ({"head_dim": 4, "partial_rotary_factor": 0.75}, "rotated width must be even.* got 3"),
         ({"hidden_size": 64}, "needs head_dim, or hidden_size and num_attention_heads"),
@@ -138,8 +159,9 @@ def angle_at_position_1(table):
 
 
 def test_longrope_goes_by_length_and_not_by_capacity():
-    short = table_of(LONGROPE, rows=16384, seq_len=3)
-    assert (short.shape[1], angle_at_position_1(short)) == (16384, pytest.approx(1))
+    with pytest.warns(UserWarning, match="4096 rows, not 16384"):
+        short = table_of(LONGROPE, rows=16384, seq_len=100)
+    assert (short.shape[1], angle_at_position_1(short)) == (4096, pytest.approx(1))
     assert angle_at_position_1(table_of(LONGROPE, seq_len=4096)) == pytest.approx(1)
     long = table_of(LONGROPE, seq_len=4097)
     assert (long.shape[1], angle_at_position_1(long)) == (16384, pytest.approx(0.25))
@@ -155,6 +177,33 @@ def test_without_a_length_the_table_ends_where_its_frequencies_do(config, contex
         rk.rope(np.ones((1, 1, 64), np.float32), None, table, np.array([context]))
 
 
+def test_a_dynamic_table_ends_with_its_sequence():
+    with pytest.warns(UserWarning, match="100 rows, not 200"):
+        assert_same_bits(table_of(DYNAMIC, rows=200, seq_len=100), table_of(DYNAMIC, seq_len=100))
+
+
+def test_the_config_is_not_changed():
+    config = LINEAR | {"rope_local_base_freq": 100, "alibi": False}
+    before = json.dumps(config)
+    table_of(config, layer_type="full_attention")
+    assert json.dumps(config) == before
+
+
+def test_layer_numbers():
+    config = SIZES | {"layer_types": ["a", "a", "a", "b"], "layer_rope_theta": [1e4, 100, 0, 100]}
+    for choice in ({"layer": 1}, {"layer_type": "b"}, {"layer": 3, "layer_type": "b"}):
+        assert_same_bits(table_of(config, **choice), table_of(SIZES | {"rope_theta": 100}))
+    for choice, message in [
+        ({"layer_type": "a"}, "differ: pass one's number as layer"),
+        ({"layer": 2}, "layer 2 of this model does not rotate"),
+        ({"layer": 4}, "layer must be less than 4, got 4"),
+        ({"layer": -1}, "layer must not be negative"),
+        ({"layer": 0, "layer_type": "b"}, "layer 0 is of type a, not b"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            table_of(config, **choice)
+
+
 def test_layer_types():
     layers = {"full_attention": LINEAR["rope_scaling"], "sliding_attention": {"rope_theta": 100}}
     config = SIZES | {"rope_theta": 5e5, "rope_parameters": layers | {"linear_attention": None}}
@@ -165,7 +214,7 @@ def test_layer_types():
         assert_same_bits(local, table_of(SIZES | {"rope_theta": 100}))
         with pytest.raises(ValueError, match=r"layer_type must be one of full_attention.*got None"):
             table_of(source)
-    with pytest.raises(ValueError, match="linear_attention layers have no rotary embedding"):
+    with pytest.raises(ValueError, match="linear_attention layers of this model do not rotate"):
         table_of(config, layer_type="linear_attention")
     with pytest.raises(ValueError, match="layer_type must be one of full_attention, got 'ful'"):
         table_of(LINEAR | {"layer_types": ["full_attention"]}, layer_type="ful")

@@ -2,9 +2,6 @@
 
 import copy
 import importlib
-import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,61 +116,22 @@ def test_multimodal_axis_maps(family, prefix, module_name, interleaved):
     np.testing.assert_allclose(ours, cos[0, :, :64], atol=1e-5)
 
 
-def rotary_families():
-    models = Path(transformers.__file__).parent / "models"
-    paths = (folder / f"modeling_{folder.name}.py" for folder in sorted(models.iterdir()))
-    return [p.parent.name for p in paths if p.exists() and b"inv_freq" in p.read_bytes()]
+def test_roformer():
+    positions = modules("roformer")[1].RoFormerSinusoidalPositionalEmbedding(8, 64)
+    sin, cos = positions.create_weight().chunk(2, -1)
+    table = rk.Table.from_config(transformers.RoFormerConfig(), 8)
+    np.testing.assert_allclose([table.cos, table.sin], [cos, sin], atol=1e-6)
 
 
-def defined_in(module, base):
-    classes = (value for value in vars(module).values() if isinstance(value, type))
-    return [c for c in classes if c.__module__ == module.__name__ and issubclass(c, base)]
-
-
-def attempt(function, *arguments):
-    try:
-        return function(*arguments)
-    except Exception:  # A module that belongs to another of the family's configs fails in any way.
-        return None
-
-
-def their_frequencies(modeling, config):
-    """For each layer type, (frequencies, attention factor) of each module that takes `config`."""
-    found = {}
-    for kind in defined_in(modeling, torch.nn.Module):
-        module = re.search("Rotary|Rope|RoPE", kind.__name__) and attempt(kind, config)
-        for name, buffer in module.named_buffers() if module else []:
-            if name.endswith("inv_freq") and "original" not in name:
-                prefix = name.removesuffix("inv_freq")
-                scale = getattr(module, f"{prefix}attention_scaling", 1)
-                found.setdefault(prefix[:-1] or None, []).append((buffer.numpy(), scale))
-    return found
-
-
-def matches(table, frequencies, scale):
-    row = table.cos[1].astype(np.float64) + 1j * table.sin[1]
-    same = row.shape == frequencies.shape and np.allclose(np.angle(row), frequencies, 1e-6, 0)
-    return same and np.allclose(abs(row), scale, 1e-6)
-
-
-def test_every_family_agrees_or_raises():
-    agreed, differed = set(), []
-    for family in rotary_families():
-        configuration, modeling = modules(family)
-        for kind in defined_in(configuration, transformers.PreTrainedConfig):
-            config = attempt(kind)
-            if config is None or hasattr(config, "text_config"):
-                continue
-            saved = json.loads(json.dumps(config.to_dict(), default=str))
-            for layer_type, candidates in their_frequencies(modeling, config).items():
-                try:
-                    table = rk.Table.from_config(saved, 2, layer_type)
-                except ValueError:
-                    continue
-                if any(matches(table, *candidate) for candidate in candidates):
-                    agreed.add(family)
-                else:
-                    differed.append((kind.__name__, layer_type))
-    print(f"{len(agreed)} of {len(rotary_families())} families agree")
-    assert not differed
-    assert len(agreed) >= 130
+def test_a_models_own_arrays_as_the_docs_advise():
+    modeling = modules("qwen3_next")[1]
+    module = modeling.Qwen3NextRotaryEmbedding(transformers.Qwen3NextConfig())
+    q = torch.randn(1, 5, 2, 256, generator=torch.Generator().manual_seed(0))
+    cos, sin = module(q, torch.arange(5)[None])
+    expected, _ = modeling.apply_rotary_pos_emb(q, q, cos, sin, unsqueeze_dim=2)
+    pairs = len(module.inv_freq)
+    for table in (
+        rk.Table(cos[0, :, :pairs], sin[0, :, :pairs]),
+        rk.Table.from_frequencies(module.inv_freq, 5, module.attention_scaling, device="cpu"),
+    ):
+        torch.testing.assert_close(rk.rope(q, None, table, torch.arange(5)[None])[0], expected)

@@ -15,16 +15,12 @@ from tests.cases import Rows
 from tests.memory import Mirror, host
 
 
-def rope_backward(q_upstream, k_upstream, q, k, table, positions, q_norm, k_norm=None, **options):
-    names = "pairing", "offset", "rounding", "bad_position", "inverse"
-    operands = q_upstream, k_upstream, q, k, table, positions, q_norm, k_norm
-    return _native.rope_backward(*operands, *(options[name] for name in names), True, False)
+def rope_backward(k_norm=None, **arguments):
+    return _native.rope_backward(**arguments, k_norm=k_norm, weight_gradients=True, guard=False)
 
 
-def rms_norm_backward(upstream, upstream_sum, x, weight, eps, unit_offset):
-    return _native.rms_norm_backward(
-        upstream, upstream_sum, x, weight, eps, unit_offset, weight is not None, False
-    )
+def rms_norm_backward(**arguments):
+    return _native.rms_norm_backward(**arguments, weight_gradient=True, guard=False)
 
 
 def _as_tuple(results):

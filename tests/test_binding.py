@@ -40,7 +40,7 @@ def append_arguments(place=np.asarray, dtype=FP32, tokens=3):
 
 
 def guarded_norm(x, weight=None, guard=True, inplace=False):
-    return _native.rms_norm(x, weight, 1e-6, None, False, False, False, inplace, guard)
+    return _native.flat_rms_norm(x=x, weight=weight, eps=1e-6, inplace=inplace, guard=guard)
 
 
 def read_only(array):
@@ -87,6 +87,31 @@ def test_a_bad_argument_is_named_and_nothing_is_written(change, error, message):
     with pytest.raises(error, match=message):
         rk.rope_append(**(arguments | change))
     assert not arguments["cache"].k.any()
+
+
+class Quantity(np.ndarray):
+    def __array_ufunc__(self, *arguments, **options):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("wrap", [np.ma.masked_invalid, lambda array: array.view(Quantity)])
+def test_arrays_that_mean_more_than_their_memory_are_refused(wrap):
+    table, x = rk.Table(ONES[:, 0, :8], ONES[:, 0, :8]), torch.ones(ONES.shape, requires_grad=True)
+    for name, call in [
+        ("x", lambda: rk.rms_norm(wrap(ONES), None)),
+        ("weight", lambda: rk.rms_norm(x, wrap(ONES[0, 0]))),
+        ("positions", lambda: rk.rope(x, None, table, wrap(np.arange(3)))),
+        ("x", lambda: rk.ops.is_nan(wrap(ONES))),
+        ("scale", lambda: rk.ops.rms_normalization(x, wrap(ONES[0, 0]))),
+    ]:
+        with pytest.raises(TypeError, match=f"{name} must be a plain array"):
+            call()
+
+
+def test_a_memory_mapped_array_is_only_its_memory(tmp_path):
+    x = np.memmap(tmp_path / "x", np.float32, "w+", shape=4)
+    x[:] = 2
+    assert rk.rms_norm(x, x, 0.0).tolist() == [2] * 4
 
 
 def test_options_may_be_computed_strings_and_numpy_scalars():
@@ -193,6 +218,21 @@ def test_parameters_take_the_direct_path_without_grad_mode(device):
         assert type(guarded_norm(weight, weight)) is torch.Tensor
 
 
+def test_a_function_mode_sees_none_of_the_bindings_own_calls():
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x, seen = torch.ones(4), []
+    with Recorder():
+        rk.rms_norm(x, x.detach())
+        with pytest.raises(ValueError, match="overlap"):
+            rk.rms_norm(x, None, residual=x, inplace=True)
+        torch.neg(x)
+    assert seen == [torch.Tensor.detach, torch.neg]
+
+
 def test_unguarded_calls_still_respect_negation_and_missing_memory():
     x = torch.randn(4)
     assert_same_bits(guarded_norm(x._neg_view(), guard=False), guarded_norm(-x))
@@ -290,6 +330,62 @@ def test_numpy_alone_is_enough():
         assert ropekit.rms_norm(numpy.full(4, 2, "f2"), None, 0).tolist() == [1] * 4
         assert ropekit.ops.is_nan(numpy.array([numpy.nan])).all()
         assert not {"torch", "cupy", "ml_dtypes", "onnx", "transformers"} & set(sys.modules)
+    """)
+
+
+def test_an_old_torch_troubles_only_its_own_tensors():
+    run_python("""if True:
+        import sys, types
+        import numpy, pytest
+        torch = sys.modules["torch"] = types.ModuleType("torch")
+        torch.__version__, torch.Tensor = "2.9.0", type("Tensor", (), {})
+        torch.dtype = type("dtype", (), {})
+        torch.nn = types.SimpleNamespace(Parameter=torch.Tensor)
+        import ropekit
+        x = numpy.ones((1, 1, 2), "f4")
+        positions = ropekit.Positions(starts=numpy.array([0]))
+        table = ropekit.Table.from_frequencies([1.0], 1)
+        assert (ropekit.rope(x, None, table, positions)[0] == x).all()
+        assert not ropekit.ops.is_nan(x).any()
+        with pytest.raises(ImportError, match="needs torch 2.10 or later, got 2.9.0"):
+            ropekit.rms_norm(torch.Tensor(), None)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("numpy", "ropekit.rms_norm(x, None)"),
+        ("numpy", "ropekit.ops.rms_normalization(x, weight)"),
+        ("torch", "ropekit.rms_norm(x, weight)"),
+    ],
+)
+def test_the_interpreter_may_exit_while_daemon_threads_call(module, call):
+    run_python(f"""if True:
+        import threading, {module}, ropekit
+        def work(rows, started):
+            x = {module}.ones((rows, 4096), dtype={module}.float32)
+            weight = x[0]
+            while True:
+                {call}
+                started.set()
+        for rows in 1, 64, 2048:
+            started = threading.Event()
+            threading.Thread(target=work, args=(rows, started), daemon=True).start()
+            started.wait()
+    """)
+
+
+def test_an_exit_handler_may_join_a_daemon_thread_that_calls():
+    run_python("""if True:
+        import atexit, threading
+        def work():
+            stop.wait()
+            ropekit.rms_norm(numpy.ones((64, 4096), "f4"), None)
+        stop, thread = threading.Event(), threading.Thread(target=work, daemon=True)
+        atexit.register(lambda: (stop.set(), thread.join()))
+        import numpy, ropekit
+        thread.start()
     """)
 
 

@@ -1,6 +1,7 @@
 """RMS norm, rotary position embedding and the KV-cache append in one exact pass."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from ropekit._arguments import Cache, Norm, Positions
@@ -31,6 +32,10 @@ __all__ = [
     "set_cpu_target",
     "set_num_threads",
 ]
+
+# An older torch, which lacks this, may be imported for other work. Only its tensors are refused.
+if hasattr(getattr(sys.modules.get("torch"), "Tensor", None), "__dlpack_c_exchange_api__"):
+    importlib.import_module("ropekit.torch")  # registers torch.ops.ropekit
 
 
 def __getattr__(name: str) -> ModuleType:

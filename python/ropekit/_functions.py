@@ -1,8 +1,8 @@
 """The fused pass and the norm.
 
-Each function calls the native module directly. That declines, by returning NotImplemented, torch
-tensors that must go through torch's dispatcher: those that need gradients, subclasses, and any
-under a tracer. They take `ropekit._torch`.
+Each function calls the native module, which hands torch tensors that need torch's dispatcher on to
+`ropekit._torch`: those that need gradients, subclasses, and any under a tracer. Dynamo cannot look
+into the native module, so under it the call goes there at once.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ from ropekit import _native
 from ropekit._arguments import Array, BadPosition, Cache, Norm, Pairing, Positions, Rounding
 from ropekit._table import Table
 
-if "torch" in sys.modules:
-    import ropekit.torch  # noqa: F401  (registers torch.ops.ropekit)
 
-
-def _compiling() -> bool:
+def compiling() -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    try:
+        return torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # an old torch, or one that another thread is still importing
+        return False
 
 
-def _dispatch(name: str, *arguments: Any) -> Any:
+def _traceable() -> Any:
     import ropekit._torch
 
-    return getattr(ropekit._torch, name)(*arguments)
+    return ropekit._torch
 
 
 def rope(
@@ -57,13 +57,21 @@ def rope(
         bad_position: "keep" leaves a token outside the table unrotated, with no error.
         inverse: rotate the opposite way.
     """
-    arguments = (
-        q, k, table, positions, q_norm, k_norm,
-        pairing, offset, rounding, bad_position, inverse, inplace, True,
-    )  # fmt: skip
-    if _compiling() or (result := _native.rope(*arguments)) is NotImplemented:
-        result = _dispatch("rope", *arguments[:-1])
-    return result  # type: ignore[no-any-return]
+    result: tuple[Array, Array | None] = (_traceable() if compiling() else _native).rope(
+        q,
+        k,
+        table,
+        positions,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        pairing=pairing,
+        offset=offset,
+        rounding=rounding,
+        bad_position=bad_position,
+        inverse=inverse,
+        inplace=inplace,
+    )
+    return result
 
 
 def rope_append(
@@ -88,13 +96,23 @@ def rope_append(
 
     k and v themselves are never changed, and v is not rotated.
     """
-    arguments = (
-        q, k, v, table, positions, cache, q_norm, k_norm, v_norm,
-        pairing, offset, rounding, bad_position, inverse, inplace, True,
-    )  # fmt: skip
-    if _compiling() or (result := _native.rope_append(*arguments)) is NotImplemented:
-        result = _dispatch("rope_append", *arguments[:-1])
-    return result
+    return (_traceable() if compiling() else _native).rope_append(
+        q,
+        k,
+        v,
+        table,
+        positions,
+        cache,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        v_norm=v_norm,
+        pairing=pairing,
+        offset=offset,
+        rounding=rounding,
+        bad_position=bad_position,
+        inverse=inverse,
+        inplace=inplace,
+    )
 
 
 def rms_norm(
@@ -113,10 +131,16 @@ def rms_norm(
     With `residual`, normalises `x + residual` and returns `(result, x + residual)`. `inplace` puts
     the result in x and the sum in `residual`.
     """
-    arguments = x, weight, eps, residual, divide, round_before_weight, unit_offset, inplace, True
-    if _compiling() or (result := _native.rms_norm(*arguments)) is NotImplemented:
-        result = _dispatch("rms_norm", *arguments[:-1])
-    return result
+    return (_traceable() if compiling() else _native).rms_norm(
+        x,
+        weight,
+        eps=eps,
+        residual=residual,
+        divide=divide,
+        round_before_weight=round_before_weight,
+        unit_offset=unit_offset,
+        inplace=inplace,
+    )
 
 
 def check() -> None:

@@ -3,32 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ropekit._arguments import Array, Cache, Norm, Positions
+from ropekit._arguments import Array, Cache, Positions
 from ropekit._table import Table
 
 __version__: str
 MAX_TABLE_ROWS: int
+NORM_FLAGS: dict[str, int]
 
 def built_with_cuda() -> bool: ...
 def cpu_targets() -> list[str]: ...
 def set_cpu_target(name: str | None, /) -> None: ...
 def set_num_threads(count: int, /) -> None: ...
 def check() -> None: ...
+def torch_intercepts() -> bool:
+    """Whether a tracer, a transform or a dispatch mode expects to see this thread's operators."""
+
+# These three take every option of the public function by name, and pass a call that needs torch's
+# dispatcher on to `ropekit._torch`.
 def rope(
-    q: Array,
-    k: Array | None,
-    table: Table,
-    positions: Array | Positions | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    pairing: str,
-    offset: int,
-    rounding: str,
-    bad_position: str,
-    inverse: bool,
-    inplace: bool,
-    guard: bool,
-    /,
+    q: Array, k: Array | None, table: Table, positions: Array | Positions | None, /, **options: Any
 ) -> Any: ...
 def rope_append(
     q: Array,
@@ -37,64 +30,23 @@ def rope_append(
     table: Table,
     positions: Array | Positions | None,
     cache: Cache,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    v_norm: Norm | None,
-    pairing: str,
-    offset: int,
-    rounding: str,
-    bad_position: str,
-    inverse: bool,
-    inplace: bool,
-    guard: bool,
     /,
+    **options: Any,
 ) -> Any: ...
-def rms_norm(
-    x: Array,
-    weight: Array | None,
-    eps: float,
-    residual: Array | None,
-    divide: bool,
-    round_before_weight: bool,
-    unit_offset: bool,
-    inplace: bool,
-    guard: bool,
-    /,
-) -> Any: ...
-def rope_backward(
-    q_upstream: Array,
-    k_upstream: Array | None,
-    q: Array | None,
-    k: Array | None,
-    table: Table,
-    positions: Array | Positions | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    pairing: str,
-    offset: int,
-    rounding: str,
-    bad_position: str,
-    inverse: bool,
-    weight_gradients: bool,
-    guard: bool,
-    /,
-) -> Any:
+def rms_norm(x: Array, weight: Array | None, /, **options: Any) -> Any: ...
+
+# These take the arguments of the torch operator, as keywords or as the fields of named tuples.
+# `table`, `positions`, `q_norm` and the other bundles may stand for their parts.
+def flat_rope(*named: tuple[Any, ...], inplace: bool, guard: bool) -> Any: ...
+def flat_rope_append(*named: tuple[Any, ...], inplace: bool, guard: bool) -> Any: ...
+def flat_rms_norm(*named: tuple[Any, ...], inplace: bool, guard: bool, **more: Any) -> Any: ...
+def rope_backward(*named: tuple[Any, ...], guard: bool, **more: Any) -> Any:
     """Returns the gradients of q, k and their weights. q and k are needed only with a norm.
 
     Each is laid out as `empty_like` of its input, or of the upstream gradient if that is None.
     """
 
-def rms_norm_backward(
-    upstream: Array,
-    upstream_sum: Array | None,
-    x: Array,
-    weight: Array | None,
-    eps: float,
-    unit_offset: bool,
-    weight_gradient: bool,
-    guard: bool,
-    /,
-) -> Any:
+def rms_norm_backward(*named: tuple[Any, ...], guard: bool, **more: Any) -> Any:
     """Returns the gradients of x (with a residual: of the sum, which x then is) and the weight."""
 
 def run_op(

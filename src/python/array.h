@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/tensor.h"
 #include "python/objects.h"
 
 namespace rk::python {
@@ -17,8 +18,6 @@ class Framework;
 
 // Left uninitialised until a Framework fills it: a Call holds many and uses few.
 struct Array {
-  static constexpr int kMaxRank = 16;
-
   std::span<const int64_t> sizes() const {
     return {tensor.shape, static_cast<size_t>(tensor.ndim)};
   }
@@ -37,9 +36,12 @@ class Framework {
  public:
   // Fills array.tensor from array.object, or raises an error that calls it `name`.
   virtual void describe(const char* name, Array& array) const = 0;
+  // The same for what the next two have made.
+  virtual void describe_new(Array& array) const { describe("the result", array); }
   virtual nb::object empty_like(const Array& array) const = 0;
-  virtual nb::object empty(DLDataType dtype, std::span<const int64_t> shape,
-                           DLDevice device) const = 0;
+  // Contiguous, on the device of `beside`. Only NumPy takes null for that.
+  virtual nb::object empty(const Array* beside, DLDataType dtype,
+                           std::span<const int64_t> shape) const = 0;
   // Sets the stream or the thread pool that the framework is using on `device`.
   virtual void fill(rk_context& context, DLDevice device) const = 0;
 

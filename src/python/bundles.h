@@ -1,5 +1,7 @@
-// Reads Table, Positions, Norm and Cache into the C API's structs. Any object with the same
-// attributes will do.
+// Reads a call's rotation, norms and cache into the C API's structs.
+//
+// A public function passes them as Table, Positions, Norm and Cache, for which any object with the
+// same attributes will do. A torch operator passes their parts one by one, named as in its schema.
 #pragma once
 
 #include <ropekit/ropekit.h>
@@ -8,18 +10,18 @@
 #include <vector>
 
 #include "python/call.h"
+#include "python/named.h"
 
 namespace rk::python {
 
 class Rotation {
  public:
-  Rotation(Call& call, nb::handle table, nb::handle positions);
+  Rotation(Call& call, const Arguments& arguments);
 
-  // Call this only if the Call has not declined: under a tracer the options may be symbolic.
-  const rk_rotation& with(nb::handle pairing, nb::handle offset, nb::handle rounding,
-                          nb::handle bad_position, nb::handle inverse);
+  const rk_rotation& get() const { return rotation_; }
 
  private:
+  void read_positions(Call& call, nb::handle positions);
   void read_axis_map(nb::handle axes);
 
   rk_rotation rotation_{};
@@ -28,17 +30,25 @@ class Rotation {
 
 class Norm {
  public:
-  // `object` may be None.
-  Norm(Call& call, const char* name, const char* weight_name, nb::handle object);
+  enum Of { kQ, kK, kV };
 
-  const rk_norm* get() const { return weight_.is_valid() ? &norm_ : nullptr; }
-  nb::handle weight() const { return weight_.is_valid() ? nb::handle(weight_) : Py_None; }
+  Norm(Call& call, const Arguments& arguments, Of operand);
+
+  // Null if the operand has no norm.
+  const rk_norm* get() const { return present_ ? &norm_ : nullptr; }
+  const DLTensor* weight() const { return norm_.weight; }
 
  private:
   rk_norm norm_{};
-  nb::object weight_;
+  bool present_ = false;
 };
 
-rk_cache read_cache(Call& call, nb::handle cache);
+// From `weight`, `eps`, and those of Norm's flags that are among the arguments.
+rk_norm read_row_norm(Call& call, const Arguments& arguments);
+
+rk_cache read_cache(Call& call, const Arguments& arguments);
+
+// The bit of each of Norm's flags, by name.
+nb::dict norm_flags();
 
 }  // namespace rk::python

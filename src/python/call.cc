@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "python/torch.h"
-
 namespace rk::python {
 namespace {
 
@@ -87,43 +85,40 @@ Array& Call::next(nb::handle object, const Framework* framework, bool written) {
 }
 
 const DLTensor* Call::lend(const char* name, nb::handle object, bool written) {
-  if (declined_) return nullptr;
   const Framework* framework = framework_of(object);
   if (framework == nullptr) raise_not_an_array(name, object);
   Array& array = next(object, framework, written);
 
   const Torch* torch = Torch::known();
-  if (!guard_ || framework != torch) {
-    framework->describe(name, array);
-    return &array.tensor;
+  if (framework == torch) {
+    if (!grad_enabled_) {
+      const bool function_mode = torch->has_function_mode();
+      declined_ = guard_ && torch->is_intercepted(function_mode);
+      grad_enabled_ = torch->is_grad_enabled();
+      if (function_mode) no_overrides_.enter(*torch);
+    }
+    if (guard_) {
+      declined_ = declined_ || !torch->try_describe(array, *grad_enabled_);
+      return declined_ ? nullptr : &array.tensor;
+    }
+    if (!torch->is_plain(object)) no_overrides_.enter(*torch);
   }
-  if (!grad_enabled_) {
-    declined_ = torch->is_intercepted();
-    grad_enabled_ = torch->is_grad_enabled();
-  }
-  declined_ = declined_ || !torch->try_describe(array, *grad_enabled_);
-  return declined_ ? nullptr : &array.tensor;
+  framework->describe(name, array);
+  return &array.tensor;
 }
 
 Output Call::adopt(nb::object object, const Framework& framework) {
   Array& array = next(object, &framework, false);
-  framework.describe("the result", array);
+  framework.describe_new(array);
   ask_for_huge_pages(array);
   largest_output_ = std::max(largest_output_, array.count());
   return {std::move(object), &array.tensor};
 }
 
-Output Call::empty_like(nb::handle object) {
-  const auto lent = std::span(arrays_).first(count_);
-  const auto found =
-      std::ranges::find_if(lent, [&](const Array& a) { return a.object.is(object); });
-  if (found != lent.end()) return adopt(found->framework->empty_like(*found), *found->framework);
-
-  const Framework* framework = framework_of(object);
-  if (framework == nullptr) raise_not_an_array("the input", object);
-  Array& like = next(object, framework, false);
-  framework->describe("the input", like);
-  return adopt(framework->empty_like(like), *framework);
+Output Call::empty_like(const DLTensor* lent) {
+  if (lent == nullptr) return {nb::none()};
+  const Array& like = *std::ranges::find(arrays_, lent, [](const Array& a) { return &a.tensor; });
+  return adopt(like.framework->empty_like(like), *like.framework);
 }
 
 Output Call::empty(DLDataType dtype, std::span<const int64_t> shape) {
@@ -131,9 +126,9 @@ Output Call::empty(DLDataType dtype, std::span<const int64_t> shape) {
     raise(PyExc_TypeError, "results cannot have DLPack type code ", int{dtype.code}, " with ",
           int{dtype.bits}, " bits");
   }
-  const Framework& framework = count_ == 0 ? numpy() : *arrays_[0].framework;
-  const DLDevice device = count_ == 0 ? DLDevice{kDLCPU, 0} : arrays_[0].tensor.device;
-  return adopt(framework.empty(dtype, shape, device), framework);
+  const Array* first = count_ == 0 ? nullptr : arrays_.data();
+  const Framework& framework = first == nullptr ? numpy() : *first->framework;
+  return adopt(framework.empty(first, dtype, shape), framework);
 }
 
 rk_context Call::context() const {
@@ -149,9 +144,12 @@ bool Call::worth_releasing_gil() const {
 
 void Call::mark_written() const {
   const Torch* torch = Torch::known();
+  std::array<PyObject*, kMaxArrays> tensors;
+  size_t count = 0;
   for (const Array& array : std::span(arrays_).first(count_)) {
-    if (array.written && array.framework == torch) torch->bump_version(array.object);
+    if (array.written && array.framework == torch) tensors[count++] = array.object.ptr();
   }
+  if (count > 0) torch->bump_versions(std::span(tensors).first(count));
 }
 
 }  // namespace rk::python

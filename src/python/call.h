@@ -11,6 +11,9 @@
 #include <span>
 
 #include "python/array.h"
+#include "python/exit.h"
+#include "python/named.h"
+#include "python/torch.h"
 
 namespace rk::python {
 
@@ -33,18 +36,24 @@ class Call {
   // Null for None. The first array read decides the framework of stream, pool and new outputs.
   // Tensors stay valid for as long as the Call does.
   const DLTensor* read(const char* name, nb::handle object);
+  const DLTensor* read(Argument argument) { return read(argument.name, argument.value); }
   // Also checks that the array may be written; run() then bumps torch's version counter.
   const DLTensor* write(const char* name, nb::handle object);
 
   // These raise TypeError for None.
   const DLTensor* read_required(const char* name, nb::handle object);
+  const DLTensor* read_required(Argument argument) {
+    return read_required(argument.name, argument.value);
+  }
   const DLTensor* write_required(const char* name, nb::handle object);
 
-  // If true, some tensors came back null and the call must not go on.
+  // If true, some tensors came back null and the call must not run. Other arrays are still checked,
+  // so that they are refused in the same words on the way to the dispatcher.
   bool declined() const { return declined_; }
 
-  // Dense, with its axes in the order of `object`'s strides.
-  Output empty_like(nb::handle object);
+  // Dense, with its axes in the order of the strides of `lent`, which came from this Call. None
+  // for null.
+  Output empty_like(const DLTensor* lent);
   // Contiguous. A NumPy array if nothing has been read.
   Output empty(DLDataType dtype, std::span<const int64_t> shape);
 
@@ -74,10 +83,12 @@ class Call {
   bool worth_releasing_gil() const;
   void mark_written() const;
 
+  ExitGuard exit_guard_;
+  Torch::NoOverrides no_overrides_;
   std::array<Array, kMaxArrays> arrays_;
   int count_ = 0;
   int64_t largest_output_ = 0;
-  std::optional<bool> grad_enabled_;  // torch's, looked up at the first guarded tensor
+  std::optional<bool> grad_enabled_;  // torch's, looked up at the first tensor
   bool guard_;
   bool declined_ = false;
 };

@@ -17,6 +17,7 @@ void set_cpu_target(nb::handle name) {
 }
 
 void check() {
+  const ExitGuard exit_guard;
   rk_status status = RK_OK;
   {
     const nb::gil_scoped_release released;
@@ -30,6 +31,8 @@ void check() {
 NB_MODULE(_native, module) {
   numpy();  // Its import must not happen later, inside a static's initialiser, with threads about.
 
+  register_exit_handler();
+
   module.attr("__version__") = rk_version();
   module.def(
       "built_with_cuda", [] { return rk_built_with_cuda() != 0; },
@@ -40,6 +43,10 @@ NB_MODULE(_native, module) {
   module.def("set_num_threads", set_num_threads,
              "Sets the threads for NumPy arrays; 0 is one per core. Torch tensors use torch's.");
   module.def("check", check);
+  module.def("torch_intercepts", [] {
+    const Torch& torch = Torch::load();
+    return torch.is_intercepted(torch.has_function_mode());
+  });
   bind_pass(module);
   bind_ops(module);
   bind_table(module);

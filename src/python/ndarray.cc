@@ -1,5 +1,7 @@
 #include "python/ndarray.h"
 
+#include "python/named.h"
+
 namespace rk::python {
 namespace {
 
@@ -45,8 +47,8 @@ nb::object numpy_dtype(DLDataType dtype) {
 template <typename Size, typename ByteStride>
 void set_layout(const char* name, Array& array, int rank, const Size& size,
                 const ByteStride& byte_stride) {
-  if (rank > Array::kMaxRank) {
-    raise(PyExc_ValueError, name, " must have at most ", Array::kMaxRank, " axes, got ", rank);
+  if (rank > kMaxRank) {
+    raise(PyExc_ValueError, name, " must have at most ", kMaxRank, " axes, got ", rank);
   }
   DLTensor& tensor = array.tensor;
   const int item_size = tensor.dtype.bits / 8;
@@ -65,6 +67,20 @@ void set_layout(const char* name, Array& array, int rank, const Size& size,
   tensor.byte_offset = 0;
 }
 
+// A subclass such as np.memmap is only its memory. One with a mask, or with arithmetic of its own
+// as quantities with units have, means something that its memory does not say.
+void require_plain_values(const char* name, nb::handle object, nb::handle base) {
+  const nb::handle type = object.type();
+  if (type.is(base)) return;
+  const nb::handle masked = loaded_module("numpy.ma"_name.interned);
+  const nb::handle ufunc = "__array_ufunc__"_name.interned;
+  if ((masked.is_valid() && nb::isinstance(object, masked.attr("MaskedArray"))) ||
+      !attribute(type, ufunc).is(attribute(base, ufunc))) {
+    raise(PyExc_TypeError, name, " must be a plain array, got a ", type_of(object),
+          ", whose mask or arithmetic would be ignored");
+  }
+}
+
 class NumPy final : public Framework {
  public:
   bool owns(nb::handle object) const {
@@ -73,6 +89,9 @@ class NumPy final : public Framework {
   }
 
   void describe(const char* name, Array& array) const override {
+    if (PyObject_TypeCheck(array.object.ptr(), array_type_) != 0) {
+      require_plain_values(name, array.object, reinterpret_cast<PyObject*>(array_type_));
+    }
     array.memory = attribute(array.object, struct_key_);
     const auto* view =
         static_cast<const ArrayInterface*>(PyCapsule_GetPointer(array.memory.ptr(), nullptr));
@@ -96,7 +115,7 @@ class NumPy final : public Framework {
     return invoke(empty_like_, array.object);
   }
 
-  nb::object empty(DLDataType dtype, std::span<const int64_t> shape, DLDevice) const override {
+  nb::object empty(const Array*, DLDataType dtype, std::span<const int64_t> shape) const override {
     return invoke(empty_, to_tuple(shape), numpy_dtype(dtype));
   }
 
@@ -121,6 +140,7 @@ class CuPy final : public Framework {
   }
 
   void describe(const char* name, Array& array) const override {
+    require_plain_values(name, array.object, attribute(loaded_module(name_), ndarray_));
     const nb::object dtype = attribute(array.object, dtype_);
     array.tensor.dtype =
         read_dtype(name, array.object, nb::cast<const char*>(attribute(dtype, kind_))[0],
@@ -140,9 +160,9 @@ class CuPy final : public Framework {
     return on(array.tensor.device, "empty_like", array.object);
   }
 
-  nb::object empty(DLDataType dtype, std::span<const int64_t> shape,
-                   DLDevice device) const override {
-    return on(device, "empty", to_tuple(shape), numpy_dtype(dtype));
+  nb::object empty(const Array* beside, DLDataType dtype,
+                   std::span<const int64_t> shape) const override {
+    return on(beside->tensor.device, "empty", to_tuple(shape), numpy_dtype(dtype));
   }
 
   void fill(rk_context& context, DLDevice device) const override {

@@ -1,52 +1,63 @@
-// Torch tensors, reached through DLPack's exchange API and through names found at run time, so that
-// one build serves every torch from 2.10.
+// Torch tensors. One build serves every torch from 2.10, because it reaches torch in three ways
+// only: DLPack's exchange API for memory and streams, the stable C ABI for threads and the grad
+// mode, and Python calls for the rest.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "python/array.h"
-#include "python/torch_abi.h"
 
 namespace rk::python {
 
 class Torch final : public Framework {
  public:
-  // Null unless the program has imported torch. known() does not look again.
-  static const Torch* find();
+  // Null unless `object` is a tensor, so that a torch too old for us troubles no other arrays.
+  static const Torch* of(nb::handle object);
+  // Null until a tensor has been seen.
   static const Torch* known() { return instance_; }
+  static const Torch& load();
 
-  bool is_tensor(nb::handle object) const { return PyObject_TypeCheck(object.ptr(), tensor_) != 0; }
   bool is_plain(nb::handle object) const {
     return Py_TYPE(object.ptr()) == tensor_ || Py_TYPE(object.ptr()) == parameter_;
   }
 
+  // Whether a __torch_function__ mode, such as that of torch.set_default_device, is active.
+  bool has_function_mode() const;
   // Whether a tracer, a transform or a dispatch mode expects to see this thread's operators.
-  bool is_intercepted() const;
-  bool is_grad_enabled() const { return abi_.is_grad_enabled(); }
+  bool is_intercepted(bool function_mode) const;
+  bool is_grad_enabled() const { return is_grad_enabled_(); }
   // Like describe(), but returns false for a tensor that only the dispatcher can handle.
   bool try_describe(Array& array, bool grad_enabled) const;
-  // Tells autograd that the tensor has changed.
-  void bump_version(nb::handle tensor) const;
+  // Tells autograd that the tensors have changed.
+  void bump_versions(std::span<PyObject* const> tensors) const;
+
+  // Keeps our own Python calls, several for each tensor, from running any __torch_function__.
+  class NoOverrides {
+   public:
+    NoOverrides() = default;
+    NoOverrides(const NoOverrides&) = delete;
+    NoOverrides& operator=(const NoOverrides&) = delete;
+    ~NoOverrides();
+    void enter(const Torch& torch);  // lasts until destruction
+
+   private:
+    nb::object exit_;
+  };
 
   void describe(const char* name, Array& array) const override;
+  void describe_new(Array& array) const override;
   nb::object empty_like(const Array& array) const override;
-  nb::object empty(DLDataType dtype, std::span<const int64_t> shape,
-                   DLDevice device) const override;
+  nb::object empty(const Array* beside, DLDataType dtype,
+                   std::span<const int64_t> shape) const override;
   void fill(rk_context& context, DLDevice device) const override;
 
  private:
   explicit Torch(nb::handle module);
 
-  TorchAbi::Tensor native(nb::handle tensor) const {
-    return reinterpret_cast<TorchAbi::Tensor>(reinterpret_cast<char*>(tensor.ptr()) +
-                                              native_offset_);
-  }
-  bool lend_common(Array& array) const;
   bool lend(Array& array) const;
-  nb::object dtype_object(DLDataType dtype) const;
-  nb::object empty_strided(DLDataType dtype, std::span<const int64_t> shape,
-                           std::span<const int64_t> strides, DLDevice device) const;
+  bool is_negated(nb::handle tensor) const;
 
   static inline const Torch* instance_ = nullptr;
 
@@ -55,11 +66,14 @@ class Torch final : public Framework {
   PyTypeObject* parameter_;
   const DLPackExchangeAPI* exchange_;
 
-  TorchAbi abi_;
-  size_t native_offset_;
-  std::array<uint16_t, 6> intercepting_keys_;
-  std::array<nb::handle, 3> compute_types_;  // as the first of abi_.common_types
-  nb::handle forward_ad_, forward_level_, empty_cpu_, empty_cuda_, current_device_;
+  bool (*is_grad_enabled_)();
+  int32_t (*get_num_threads_)(uint32_t* count);
+  void* parallel_for_;
+
+  nb::handle requires_grad_, is_neg_, empty_like_, new_empty_strided_, increment_version_;
+  nb::handle has_function_mode_, disable_torch_function_;
+  std::array<nb::handle, 3> interception_probes_;
+  nb::handle is_key_included_, pre_dispatch_key_, forward_ad_;
 };
 
 }  // namespace rk::python

@@ -1,172 +1,154 @@
-"""The public functions for torch tensors that the native module declines."""
+"""The public functions for torch tensors that the native module declines, and under Dynamo."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ropekit._arguments import Cache, Norm, Positions
-from ropekit._table import Table
-from ropekit._torch import flat, library  # noqa: F401  (registers the operators)
-from ropekit._torch.autograd import RmsNorm, Rope
-from ropekit._torch.flat import Maybe, Options
+from ropekit import _native
+from ropekit._arguments import Cache
+from ropekit._torch import from_numpy, library  # noqa: F401  (registers the operators)
+from ropekit._torch.arguments import (
+    AppendOptions,
+    AppendTensors,
+    Maybe,
+    NormOptions,
+    NormTensors,
+    RopeOptions,
+    RopeTensors,
+    flag,
+    split_append,
+    split_rope,
+)
+from ropekit._torch.autograd import RmsNorm, Rope, call_rms_norm
+from ropekit._torch.inplace import require_writable, write_back
 
 
-def _expect(name: str, value: object, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a ropekit.{kind.__name__}, got {type(value).__name__}")
+def intercepted() -> bool:
+    """Whether a tracer or a transform is watching, which a direct native call would escape."""
+    return torch.compiler.is_compiling() or _native.torch_intercepts()
 
 
-def _shared(array: Any) -> Any:
-    """Tables, weights and positions may be NumPy arrays beside CPU tensors, as in a direct call."""
-    return torch.as_tensor(array) if isinstance(array, np.ndarray) else array
-
-
-def _flatten(
-    q: Tensor,
-    k: Maybe,
-    table: Table,
-    positions: Maybe | Positions,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    rotation: tuple[Any, ...],
-) -> tuple[tuple[Any, ...], Options]:
-    _expect("table", table, Table)
-    q_weight, q_eps, q_form = flat.split_norm("q_norm", q_norm)
-    k_weight, k_eps, k_form = flat.split_norm("k_norm", k_norm)
-    indices, axis_map = (positions, None, None), None
-    if isinstance(positions, Positions):
-        indices = positions.ids, positions.starts, positions.cu_seqlens
-        axis_map = None if positions.axis_map is None else list(positions.axis_map)
-    tensors = (q, k, *map(_shared, (q_weight, k_weight, table.cos, table.sin, *indices)))
-    return tensors, Options(q_eps, q_form, k_eps, k_form, axis_map, *rotation)
-
-
-_ROPE_NAMES = (
-    "q", "k", "q_norm.weight", "k_norm.weight", "table.cos", "table.sin",
-    "positions", "positions.starts", "positions.cu_seqlens",
-)  # fmt: skip
-_APPEND_NAMES = (
-    *_ROPE_NAMES, "v", "v_norm.weight",
-    "cache.k", "cache.v", "cache.slots", "cache.k_scale", "cache.v_scale",
-)  # fmt: skip
-
-
-def _inspect(names: tuple[str, ...], tensors: tuple[Any, ...]) -> tuple[bool, bool, bool]:
-    """Whether any needs a gradient, whether all are plain tensors, and whether any is sharded."""
-    gradient, plain = False, True
-    for index, tensor in enumerate(tensors):
-        if tensor is None:
+def _inspect(values: tuple[Any, ...]) -> tuple[bool, bool, bool, bool]:
+    """Whether autograd must record the call; whether there is no subclass; whether there is a
+    DTensor; and whether there is something other than a tensor.
+    """
+    gradient, plain, foreign = False, True, False
+    for value in values:
+        if value is None:
             continue
-        kind = type(tensor)
+        kind = type(value)
         if kind is not Tensor and kind is not torch.nn.Parameter:
+            if not isinstance(value, Tensor):
+                foreign = True
+                continue
             plain = False
-            if not isinstance(tensor, Tensor):
-                raise TypeError(
-                    f"{names[index]} must be a torch tensor where gradients or tracing are "
-                    f"involved, got {kind.__name__}"
-                )
-        gradient = gradient or tensor.requires_grad
+        gradient = gradient or value.requires_grad
     distributed = None if plain else sys.modules.get("torch.distributed.tensor")
-    sharded = distributed is not None and any(isinstance(x, distributed.DTensor) for x in tensors)
-    return gradient and torch.is_grad_enabled(), plain, sharded
+    sharded = distributed is not None and any(isinstance(x, distributed.DTensor) for x in values)
+    return gradient and torch.is_grad_enabled(), plain, sharded, foreign
 
 
-def flat_rope(tensors: tuple[Any, ...], options: Options, inplace: bool) -> tuple[Tensor, Maybe]:
-    q, k = tensors[:2]
-    gradient, plain, sharded = _inspect(_ROPE_NAMES, tensors)
+def _rope(tensors: RopeTensors, options: RopeOptions, inplace: bool = False) -> Any:
+    gradient, plain, sharded, foreign = _inspect(tensors)
+    if foreign:
+        tensors = from_numpy.convert(tensors, gradient)
+    q, k = tensors.q, tensors.k
+    if inplace and (gradient or sharded):
+        require_writable(gradient, q=q, k=k)
+        # The backward pass needs the inputs as they were.
+        results = _rope(tensors._replace(q=q.clone(), k=None if k is None else k.clone()), options)
+        overwrite = None if sharded else lambda: _rope(tensors, options, inplace=True)
+        return write_back((q, k), results, overwrite)
     if sharded:
         from ropekit._torch import dtensor
 
-        return dtensor.rope(flat_rope, tensors, options, inplace)
-    if inplace and not gradient:
+        return dtensor.rope(_rope, tensors, options)
+    if inplace:
         torch.ops.ropekit.rope_.default(*tensors, *options)
         return q, k
-    if inplace:  # the backward pass needs the inputs as they were
-        copies = q.clone(), None if k is None else k.clone()
-        new_q, new_k = flat_rope((*copies, *tensors[2:]), options, False)
-        return q.copy_(new_q), None if k is None else k.copy_(new_k)
-    if gradient and plain and not flat.intercepted():
-        new_q, new_k = Rope.apply(options, *tensors)
-    else:
-        new_q, new_k = torch.ops.ropekit.rope.default(*tensors, *options)
+    if gradient and plain and not intercepted():
+        return Rope.apply(options, *tensors)
+    new_q, new_k = torch.ops.ropekit.rope.default(*tensors, *options)
     return new_q, None if k is None else new_k
 
 
-def rope(
-    q: Tensor,
-    k: Maybe,
-    table: Table,
-    positions: Maybe | Positions,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    *rest: Any,
-) -> tuple[Tensor, Maybe]:
-    tensors, options = _flatten(q, k, table, positions, q_norm, k_norm, rest[:-1])
-    return flat_rope(tensors, options, rest[-1])
+def rope(q: Tensor, k: Maybe, table: Any, positions: Any, **options: Any) -> Any:
+    tensors, rotation = split_rope(q, k, table, positions, options)
+    return _rope(tensors, rotation, flag("inplace", options["inplace"]))
 
 
-def flat_rope_append(
-    tensors: tuple[Any, ...], options: Options, appended: tuple[Any, ...], inplace: bool
+def _rope_append(
+    tensors: RopeTensors,
+    options: RopeOptions,
+    appended: AppendTensors,
+    append_options: AppendOptions,
+    inplace: bool = False,
 ) -> Any:
-    if _inspect(_APPEND_NAMES, (*tensors, *appended[:7]))[2]:
-        from ropekit._torch import dtensor
-
-        return dtensor.rope_append(flat_rope_append, tensors, options, appended, inplace)
-    if not inplace:
-        return torch.ops.ropekit.rope_append.default(*tensors, *options, *appended)
-    torch.ops.ropekit.rope_append_.default(*tensors, *options, *appended)
-    return tensors[0]
-
-
-def rope_append(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Table,
-    positions: Maybe | Positions,
-    cache: Cache,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    v_norm: Norm | None,
-    *rest: Any,
-) -> Any:
-    _expect("cache", cache, Cache)
-    tensors, options = _flatten(q, k, table, positions, q_norm, k_norm, rest[:-1])
-    v_weight, v_eps, v_form = flat.split_norm("v_norm", v_norm)
-    appended = (
-        v, _shared(v_weight), cache.k, cache.v,
-        *map(_shared, (cache.slots, cache.k_scale, cache.v_scale)), v_eps, v_form, cache.layout,
-    )  # fmt: skip
-    return flat_rope_append(tensors, options, appended, rest[-1])
-
-
-def flat_rms_norm(
-    x: Tensor, residual: Maybe, weight: Maybe, options: tuple[Any, ...], inplace: bool
-) -> Any:
-    gradient, plain, sharded = _inspect(("x", "residual", "weight"), (x, residual, weight))
+    gradient, _, sharded, foreign = _inspect((*tensors, *appended))
+    if foreign:
+        tensors, appended = from_numpy.convert(tensors), from_numpy.convert(appended)
     if sharded:
         from ropekit._torch import dtensor
 
-        return dtensor.rms_norm(flat_rms_norm, x, residual, weight, options, inplace)
-    if inplace and not gradient:
-        torch.ops.ropekit.rms_norm_.default(x, residual, weight, *options)
-        return x if residual is None else (x, residual)
-    if inplace and residual is None:
-        return x.copy_(flat_rms_norm(x.clone(), None, weight, options, False))
-    if inplace and residual is not None:
-        result, total = flat_rms_norm(x, residual, weight, options, False)
-        return x.copy_(result), residual.copy_(total)
-    if gradient and plain and not flat.intercepted():
-        return RmsNorm.apply(x, residual, weight, options)
-    if residual is None:
-        return torch.ops.ropekit.rms_norm.default(x, weight, *options)
-    return torch.ops.ropekit.add_rms_norm.default(x, residual, weight, *options)
+        if inplace:
+            require_writable(gradient, q=tensors.q)
+        new_q = dtensor.rope_append(_rope_append, tensors, options, appended, append_options)
+        return tensors.q.copy_(new_q) if inplace else new_q
+    arguments = *tensors, *options, *appended, *append_options
+    if not inplace:
+        return torch.ops.ropekit.rope_append.default(*arguments)
+    torch.ops.ropekit.rope_append_.default(*arguments)
+    return tensors.q
 
 
-def rms_norm(x: Tensor, weight: Maybe, eps: float, residual: Maybe, *rest: Any) -> Any:
-    return flat_rms_norm(x, residual, _shared(weight), (eps, *rest[:-1]), rest[-1])
+def rope_append(
+    q: Tensor, k: Tensor, v: Tensor, table: Any, positions: Any, cache: Cache, **options: Any
+) -> Any:
+    rotated = split_rope(q, k, table, positions, options)
+    appended = split_append(v, options["v_norm"], cache)
+    return _rope_append(*rotated, *appended, flag("inplace", options["inplace"]))
+
+
+def _rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False) -> Any:
+    gradient, plain, sharded, foreign = _inspect(tensors)
+    if foreign:
+        tensors = from_numpy.convert(tensors, gradient)
+    x, residual = tensors.x, tensors.residual
+    if inplace and (gradient or sharded):
+        require_writable(gradient, x=x, residual=residual)
+        overwrite = None if sharded else lambda: _rms_norm(tensors, options, inplace=True)
+        if residual is not None:
+            return write_back((x, residual), _rms_norm(tensors, options), overwrite)
+        # With no sum to keep, the backward pass needs x as it was.
+        return write_back((x,), [_rms_norm(tensors._replace(x=x.clone()), options)], overwrite)[0]
+    if sharded:
+        from ropekit._torch import dtensor
+
+        return dtensor.rms_norm(_rms_norm, tensors, options)
+    if gradient and plain and not intercepted():
+        return RmsNorm.apply(options, *tensors)
+    return call_rms_norm(tensors, options, inplace)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Maybe,
+    *,
+    eps: float,
+    residual: Maybe,
+    divide: bool,
+    round_before_weight: bool,
+    unit_offset: bool,
+    inplace: bool,
+) -> Any:
+    options = NormOptions(
+        float(eps),
+        flag("divide", divide),
+        flag("round_before_weight", round_before_weight),
+        flag("unit_offset", unit_offset),
+    )
+    return _rms_norm(NormTensors(x, residual, weight), options, flag("inplace", inplace))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,94 +10,126 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ropekit import _native
-from ropekit._torch import flat
-from ropekit._torch.flat import NO_NORM, Maybe
+from ropekit._torch.arguments import (
+    NO_NORM,
+    Maybe,
+    NormOptions,
+    NormTensors,
+    RopeOptions,
+    RopeTensors,
+)
+from ropekit._torch.registry import below_autograd
 
 
-def below_autograd(operator: Callable[..., Any], *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
+_named: Any = tuple.__new__  # a named tuple's `_make`, without its Python frame
+
+
+def _needed(kind: Any, ctx: Any) -> Any:
+    """Which of a function's tensors need a gradient. They follow its options."""
+    return kind(*ctx.needs_input_grad[1:])
 
 
 class Rope(torch.autograd.Function):
-    """Takes `flat.rope`'s options, then its tensors."""
+    """Takes `RopeOptions`, then each of `RopeTensors`."""
 
     @staticmethod
-    def forward(ctx: Any, options: Sequence[Any], *tensors: Maybe) -> tuple[Tensor, Maybe]:
-        needed = ctx.needs_input_grad
-        if needed[5] or needed[6]:
+    def forward(ctx: Any, options: RopeOptions, *values: Maybe) -> tuple[Tensor, Maybe]:
+        tensors, needed = _named(RopeTensors, values), _needed(RopeTensors, ctx)
+        if needed.cos or needed.sin:
             raise RuntimeError(
                 "ropekit.rope has no gradient for the table, but cos or sin requires one: "
                 "detach them"
             )
-        result = flat.rope(tensors, options, False, True)
+        result = _native.flat_rope(tensors, options, inplace=False, guard=True)
         if result is NotImplemented:
             result = below_autograd(torch.ops.ropekit.rope.default, *tensors, *options)
-        q, k = tensors[:2]
-        ctx.options, ctx.has_k = options, k is not None
+        ctx.options, ctx.needed = options, needed
+        q, k, *rest = tensors
         ctx.save_for_backward(
-            None if options[1] == NO_NORM else q, None if options[3] == NO_NORM else k, *tensors[2:]
+            None if options.q_form == NO_NORM else q,
+            None if options.k_form == NO_NORM else k,
+            *rest,
         )
-        return result[0], result[1] if ctx.has_k else None
+        new_q, new_k = result
+        return new_q, None if k is None else new_k
 
     @staticmethod
     def backward(ctx: Any, q_upstream: Tensor, k_upstream: Maybe) -> tuple[Maybe, ...]:
-        needed, tensors = ctx.needs_input_grad, ctx.saved_tensors
-        weights = needed[3] or needed[4]
-        arguments = q_upstream, k_upstream, tensors, ctx.options, weights
-        if (
-            is_dynamo_compiling()
-            or (gradients := flat.rope_backward(*arguments, True)) is NotImplemented
-        ):
-            gradients = torch.ops.ropekit.rope_backward.default(
-                q_upstream, k_upstream, *tensors, *ctx.options, weights
+        tensors, options, needed = RopeTensors(*ctx.saved_tensors), ctx.options, ctx.needed
+        weights = needed.q_weight or needed.k_weight
+        gradients = NotImplemented
+        if not is_dynamo_compiling():
+            gradients = _native.rope_backward(
+                tensors,
+                options,
+                q_upstream=q_upstream,
+                k_upstream=k_upstream,
+                weight_gradients=weights,
+                guard=True,
             )
-        dq, dk, dq_weight, dk_weight = gradients
-        return (
-            None, dq, dk if needed[2] else None,
-            dq_weight if needed[3] else None, dk_weight if needed[4] else None,
-            None, None, None, None, None,
-        )  # fmt: skip
+        if gradients is NotImplemented:
+            gradients = torch.ops.ropekit.rope_backward.default(
+                q_upstream, k_upstream, *tensors, *options, weights
+            )
+        return _only_needed(gradients, needed)
+
+
+def _only_needed(gradients: Any, needed: tuple[bool, ...]) -> tuple[Maybe, ...]:
+    """A backward's result, from the gradients of its first tensors. The options have none."""
+    return None, *[gradients[i] if wanted else None for i, wanted in enumerate(needed)]
+
+
+def call_rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False) -> Any:
+    """Runs the operator that fits the arguments."""
+    x, residual, weight = tensors
+    if inplace:
+        torch.ops.ropekit.rms_norm_.default(x, residual, weight, *options)
+        return x if residual is None else (x, residual)
+    if residual is None:
+        return torch.ops.ropekit.rms_norm.default(x, weight, *options)
+    return torch.ops.ropekit.add_rms_norm.default(x, residual, weight, *options)
 
 
 class RmsNorm(torch.autograd.Function):
-    """`options` are eps, divide, round_before_weight and unit_offset."""
+    """Takes `NormOptions`, then each of `NormTensors`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Maybe, weight: Maybe, options: Sequence[Any]) -> Any:
-        eps, divide, round_first, unit_offset = options
-        result = _native.rms_norm(
-            x, weight, eps, residual, divide, round_first, unit_offset, False, True
-        )
-        if result is NotImplemented and residual is None:
-            result = below_autograd(torch.ops.ropekit.rms_norm.default, x, weight, *options)
-        elif result is NotImplemented:
-            operator = torch.ops.ropekit.add_rms_norm.default
-            result = below_autograd(operator, x, residual, weight, *options)
-        ctx.options = eps, unit_offset
+    def forward(ctx: Any, options: NormOptions, *values: Maybe) -> Any:
+        tensors = _named(NormTensors, values)
+        result = _native.flat_rms_norm(tensors, options, inplace=False, guard=True)
+        if result is NotImplemented:
+            result = below_autograd(call_rms_norm, tensors, options)
+        ctx.options = options
         ctx.set_materialize_grads(False)
         # The sum stands for both x and the residual, at half their size.
-        ctx.save_for_backward(x if residual is None else result[1], weight)
+        ctx.save_for_backward(tensors.x if tensors.residual is None else result[1], tensors.weight)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Maybe, upstream_sum: Maybe = None) -> tuple[Maybe, ...]:
-        needed = ctx.needs_input_grad
-        dx, dweight = upstream_sum, None
-        if upstream is not None:
-            x, weight = ctx.saved_tensors
-            eps, unit_offset = ctx.options
-            if x.ndim > 4:  # the kernel follows at most three leading strides
-                x, upstream = x.contiguous(), upstream.contiguous()
-                upstream_sum = None if upstream_sum is None else upstream_sum.contiguous()
-            arguments = upstream, upstream_sum, x, weight, eps, unit_offset, needed[2]
-            if (
-                is_dynamo_compiling()
-                or (gradients := _native.rms_norm_backward(*arguments, True)) is NotImplemented
-            ):
-                gradients = torch.ops.ropekit.rms_norm_backward.default(*arguments)
-            dx, dweight = gradients
-        return dx, dx if needed[1] else None, dweight if needed[2] else None, None
+        options, needed = ctx.options, _needed(NormTensors, ctx)
+        if upstream is None:
+            return _only_needed(NormTensors(upstream_sum, upstream_sum, None), needed)
+        x, weight = ctx.saved_tensors
+        if x.ndim > 4:  # the kernel follows at most three leading strides
+            x, upstream = x.contiguous(), upstream.contiguous()
+            upstream_sum = None if upstream_sum is None else upstream_sum.contiguous()
+        arguments = {
+            "upstream": upstream,
+            "upstream_sum": upstream_sum,
+            "x": x,
+            "weight": weight,
+            "eps": options.eps,
+            "unit_offset": options.unit_offset,
+            "weight_gradient": needed.weight,
+        }
+        gradients = NotImplemented
+        if not is_dynamo_compiling():
+            gradients = _native.rms_norm_backward(**arguments, guard=True)
+        if gradients is NotImplemented:
+            gradients = torch.ops.ropekit.rms_norm_backward.default(*arguments.values())
+        dx, dweight = gradients
+        return _only_needed(NormTensors(dx, dx, dweight), needed)
 
 
 class FirstOrderOnly(torch.autograd.Function):

@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ropekit._torch.flat import ACROSS_HEADS, NO_NORM, Maybe, Options
+from ropekit._torch.arguments import (
+    ACROSS_HEADS,
+    NO_NORM,
+    AppendOptions,
+    AppendTensors,
+    Maybe,
+    NormOptions,
+    NormTensors,
+    RopeOptions,
+    RopeTensors,
+)
 
 
 class _Split:
@@ -101,8 +111,8 @@ def _split_heads(name: str, x: Tensor, *forms: int) -> _Split:
     return _Split(name, x, ("BT.." if across else "BTH.")[-x.ndim :])
 
 
-def _local_rotation(split: _Split, tensors: tuple[Any, ...], options: Options) -> tuple[Any, ...]:
-    """The weights, table and positions for this rank."""
+def _local_rotation(split: _Split, tensors: RopeTensors, options: RopeOptions) -> RopeTensors:
+    """This rank's part of each tensor."""
     q, k, q_weight, k_weight, cos, sin, ids, starts, bounds = tensors
     if ids is None and starts is None and bounds is None:
         table = [split.per_token(half, trailing=1) for half in (cos, sin)]
@@ -120,76 +130,62 @@ def _local_rotation(split: _Split, tensors: tuple[Any, ...], options: Options) -
         starts = starts + first
     if "T" in split.divided and bounds is not None:
         bounds = bounds.clamp(max=q.to_local().shape[-3])
-    return split.weight(q_weight, q), split.weight(k_weight, k), *table, ids, starts, bounds
+    local = [split.local(x, split.axes) for x in (q, k)]
+    weights = split.weight(q_weight, q), split.weight(k_weight, k)
+    return RopeTensors._make((*local, *weights, *table, ids, starts, bounds))
 
 
 def rope(
-    run: Callable[..., Any], tensors: tuple[Any, ...], options: Options, inplace: bool
+    run: Callable[..., Any], tensors: RopeTensors, options: RopeOptions
 ) -> tuple[Tensor, Maybe]:
-    q, k, q_weight, k_weight, *rest = tensors
+    q, k = tensors.q, tensors.k
     split = _split_heads("q", q, options.q_form)
     if k is not None and _split_heads("k", k, options.k_form).divided != split.divided:
         # Such as one key head that every rank holds, beside sharded query heads.
-        q_alone = options._replace(k_form=NO_NORM)
-        k_alone = q_alone._replace(q_eps=options.k_eps, q_form=options.k_form)
-        return (
-            rope(run, (q, None, q_weight, None, *rest), q_alone, inplace)[0],
-            rope(run, (k, None, k_weight, None, *rest), k_alone, inplace)[0],
-        )
-    local = split.local(q, split.axes), split.local(k, split.axes)
-    if inplace:  # through DTensor's own copy, which autograd and any redistribution can follow
-        local = local[0].clone(), None if k is None else local[1].clone()
-    new_q, new_k = run((*local, *_local_rotation(split, tensors, options)), options, False)
-    new_q, new_k = split.whole(new_q, q), None if k is None else split.whole(new_k, k)
-    if inplace:
-        return q.copy_(new_q), None if k is None else k.copy_(new_k)
-    return new_q, new_k
+        q_alone = tensors._replace(k=None, k_weight=None)
+        k_alone = q_alone._replace(q=k, q_weight=tensors.k_weight)
+        q_options = options._replace(k_form=NO_NORM)
+        k_options = q_options._replace(q_eps=options.k_eps, q_form=options.k_form)
+        return rope(run, q_alone, q_options)[0], rope(run, k_alone, k_options)[0]
+    new_q, new_k = run(_local_rotation(split, tensors, options), options)
+    return split.whole(new_q, q), None if k is None else split.whole(new_k, k)
 
 
 def rope_append(
     run: Callable[..., Any],
-    tensors: tuple[Any, ...],
-    options: Options,
-    appended: tuple[Any, ...],
-    inplace: bool,
+    tensors: RopeTensors,
+    options: RopeOptions,
+    appended: AppendTensors,
+    append_options: AppendOptions,
 ) -> Tensor:
-    q, k = tensors[:2]
-    v, v_weight, k_cache, v_cache, slots, k_scale, v_scale, v_eps, v_form, layout = appended
-    split = _split_heads("q", q, options.q_form, options.k_form, v_form)
-    cache_axes = {"dense": "BH", "head_major": ".H"}.get(layout, "..H")
-    caches = (
-        split.writable("cache.k", k_cache, cache_axes),
-        split.writable("cache.v", v_cache, cache_axes),
+    split = _split_heads("q", tensors.q, options.q_form, options.k_form, append_options.v_form)
+    cache_axes = {"dense": "BH", "head_major": ".H"}.get(append_options.layout, "..H")
+
+    def scale(whole: Maybe) -> Any:
+        return split.local(whole, "H" if whole is not None and whole.numel() > 1 else ".")
+
+    local = AppendTensors(
+        k_cache=split.writable("cache.k", appended.k_cache, cache_axes),
+        v_cache=split.writable("cache.v", appended.v_cache, cache_axes),
+        v=split.local(appended.v, split.axes),
+        v_weight=split.weight(appended.v_weight, appended.v),
+        slots=split.per_token(appended.slots),
+        k_scale=scale(appended.k_scale),
+        v_scale=scale(appended.v_scale),
     )
-    scales = [
-        split.local(scale, "H" if scale is not None and scale.numel() > 1 else ".")
-        for scale in (k_scale, v_scale)
-    ]
-    local_q, local_k, local_v = (split.local(x, split.axes) for x in (q, k, v))
-    new_q = run(
-        (local_q, local_k, *_local_rotation(split, tensors, options)),
-        options,
-        (local_v, split.weight(v_weight, v), *caches, split.per_token(slots), *scales,
-         v_eps, v_form, layout),
-        False,
-    )  # fmt: skip
-    result: Tensor = q.copy_(split.whole(new_q, q)) if inplace else split.whole(new_q, q)
-    return result
+    new_q = run(_local_rotation(split, tensors, options), options, local, append_options)
+    return split.whole(new_q, tensors.q)
 
 
-def rms_norm(
-    run: Callable[..., Any],
-    x: Tensor,
-    residual: Maybe,
-    weight: Maybe,
-    options: tuple[Any, ...],
-    inplace: bool,
-) -> Any:
+def rms_norm(run: Callable[..., Any], tensors: NormTensors, options: NormOptions) -> Any:
+    x = tensors.x
     split = _Split("x", x, "".join(map(str, range(x.ndim - 1))) + ".")
-    local_x = split.local(x, split.axes)
-    local = split.local(residual, split.axes), split.local(weight, ".")
-    result = run(local_x.clone() if inplace else local_x, *local, options, False)
-    if residual is None:
-        return x.copy_(split.whole(result, x)) if inplace else split.whole(result, x)
-    normed, total = (split.whole(output, x) for output in result)
-    return (x.copy_(normed), residual.copy_(total)) if inplace else (normed, total)
+    local = NormTensors(
+        x=split.local(x, split.axes),
+        residual=split.local(tensors.residual, split.axes),
+        weight=split.local(tensors.weight, "."),
+    )
+    result = run(local, options)
+    if tensors.residual is None:
+        return split.whole(result, x)
+    return tuple(split.whole(output, x) for output in result)

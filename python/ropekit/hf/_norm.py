@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from ropekit import _native
-from ropekit._torch.autograd import RmsNorm
-from ropekit._torch.flat import ROUND_BEFORE_WEIGHT, UNIT_OFFSET, Maybe
+from ropekit import _native, rms_norm
+from ropekit._torch.arguments import Maybe
 from ropekit.hf import _probe
 from ropekit.hf._probe import Mismatch
 from ropekit.hf._source import watched
 
+ROUND_BEFORE_WEIGHT = _native.NORM_FLAGS["round_before_weight"]
+UNIT_OFFSET = _native.NORM_FLAGS["unit_offset"]
 _FORMULAS = {
     0: "(x / rms) * w",
     ROUND_BEFORE_WEIGHT: "round(x / rms) * w",
@@ -39,12 +40,14 @@ class Step(NamedTuple):
         if x.dtype is not dtype:
             x = x.to(dtype)
         round_first, unit_offset = form == ROUND_BEFORE_WEIGHT, form == UNIT_OFFSET
-        result = _native.rms_norm(
-            x, weight, eps, residual, False, round_first, unit_offset, False, True
+        return rms_norm(
+            x,
+            weight,
+            eps,
+            residual=residual,
+            round_before_weight=round_first,
+            unit_offset=unit_offset,
         )
-        if result is NotImplemented:
-            return RmsNorm.apply(x, residual, weight, (eps, False, round_first, unit_offset))
-        return result
 
 
 def _epsilons(module: nn.Module) -> list[str]:

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ropekit import _native
+from ropekit import Norm, _native, rope
 from ropekit._table import Table
-from ropekit._torch import flat
-from ropekit._torch.autograd import Rope
-from ropekit._torch.flat import ACROSS_HEADS, NO_NORM
+from ropekit._torch.arguments import ACROSS_HEADS, NO_NORM
 from ropekit.hf import _probe
 from ropekit.hf._pending import Pending, force
 from ropekit.hf._probe import Mismatch
@@ -22,6 +20,12 @@ from ropekit.hf._tables import Columns, table_for
 
 _PAIRINGS = ("half", "interleaved", "interleaved_to_half", "half_to_interleaved")
 _NO_NORM = None, 0.0, NO_NORM
+
+
+def _join(weight: Any, eps: float, form: int) -> Norm | None:
+    if form == NO_NORM:
+        return None
+    return Norm(weight, eps, **{name: bool(form & bit) for name, bit in _native.NORM_FLAGS.items()})
 
 
 class Plan(NamedTuple):
@@ -56,15 +60,18 @@ class Plan(NamedTuple):
         heads_first, _, _, pairing, offset, rounding, inverse = self
         q, q_norm = self.operand(q)
         k, k_norm = (None, _NO_NORM) if k is None else self.operand(k)
-        norms = flat.join_norm(*q_norm), flat.join_norm(*k_norm)
-        result = _native.rope(
-            q, k, table, None, *norms, pairing, offset, rounding, "error", inverse, False, True
+        result: Any = rope(
+            q,
+            k,
+            table,
+            None,
+            _join(*q_norm),
+            _join(*k_norm),
+            pairing,
+            offset,
+            rounding,
+            inverse=inverse,
         )
-        if result is NotImplemented:
-            options = *q_norm[1:], *k_norm[1:], None, pairing, offset, rounding, "error", inverse
-            result = Rope.apply(
-                options, q, k, q_norm[0], k_norm[0], table.cos, table.sin, None, None, None
-            )
         if k is None:
             return result[0].transpose(-3, -2) if heads_first else result[0]
         return (result[0].transpose(-3, -2), result[1].transpose(-3, -2)) if heads_first else result

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ropekit._torch import flat
+from ropekit._torch import intercepted
 from ropekit.hf._probe import Mismatch
 
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -22,7 +22,7 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 def watched() -> bool:
     """Whether a compiler or tracer is at work. It is then given the model's own code to fuse."""
     # The callback is still set in frames that torch.compile has given up on.
-    return flat.intercepted() or bool(_frame_callback())
+    return intercepted() or bool(_frame_callback())
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -5,12 +5,12 @@ Inputs and attributes have ONNX's names, order and meaning. docs/operators.md gi
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ropekit import _native
 from ropekit._arguments import Array, BadPosition
+from ropekit._functions import compiling
 from ropekit.ops._query import Answer, Schema, Spec, query, schemas
 
 __all__ = [
@@ -36,8 +36,7 @@ __all__ = [
 
 def _run(name: str, inputs: tuple[Any, ...], attributes: tuple[Any, ...], outputs: int = 1) -> Any:
     """Takes inputs and attributes in the schema's order, and a mask of the wanted outputs."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
+    if not compiling():
         result = _native.run_op(name, inputs, attributes, outputs, True)
         if result is not NotImplemented:
             return result

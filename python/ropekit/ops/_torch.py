@@ -10,14 +10,15 @@ import math
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 
 from ropekit import _native
+from ropekit._torch.from_numpy import as_tensor
+from ropekit._torch.registry import below_autograd, define, has_tangent
 from ropekit.ops._query import Schema, describe, schemas
 
-_library = torch.library.Library("ropekit", "FRAGMENT")
 _TYPES = {int: "int", float: "float", str: "str", tuple: "int[]"}
 _SEVERAL_OUTPUTS = {name for name, schema in schemas().items() if len(schema.outputs) > 1}
+_INPUTS = {name: schema.inputs for name, schema in schemas().items()}
 _WRITTEN_INPUT = {
     name: schema.inputs.index(written)
     for name, schema in schemas().items()
@@ -27,6 +28,7 @@ _WRITTEN_INPUT = {
 
 def run(name: str, inputs: tuple[Any, ...], attributes: tuple[Any, ...], outputs: int) -> Any:
     operator = getattr(torch.ops.ropekit, name).default
+    inputs = tuple([as_tensor(_INPUTS[name][i], value) for i, value in enumerate(inputs)])
     if name in _SEVERAL_OUTPUTS:
         results = operator(*inputs, *attributes, outputs)
         return results[0] if outputs == 1 else tuple(results)
@@ -64,10 +66,8 @@ class _Operator:
         self.writes = self.name in _WRITTEN_INPUT
 
     def register(self) -> None:
-        _library.define(self.signature(), tags=[torch.Tag.pt2_compliant_tag])
-        _library.impl(self.name, self.kernel, "CompositeExplicitAutograd")
-        _library.impl(self.name, self.autograd, "Autograd")
-        torch.library.register_fake(f"ropekit::{self.name}", self.fake, lib=_library)
+        host_inputs = self.schema.host_inputs
+        define(self.signature(), self.native, self.fake, self.differentiate, host_inputs)
 
     def signature(self) -> str:
         def tensor(name: str) -> str:
@@ -88,13 +88,13 @@ class _Operator:
     def returned(self, results: list[torch.Tensor]) -> Any:
         return None if self.writes else results if self.several else results[0]
 
-    def kernel(self, *arguments: Any, guard: bool = False) -> Any:
+    def native(self, arguments: Any, *, inplace: bool, guard: bool) -> Any:
         result = _native.run_op(self.name, *self.split(arguments), guard)
         if result is NotImplemented:
             return result
         return self.returned(list(result) if isinstance(result, tuple) else [result])
 
-    def fake(self, *arguments: Any) -> Any:
+    def fake(self, arguments: Any) -> Any:
         inputs, attributes, outputs = self.split(arguments)
         described = [describe(tensor) for tensor in inputs]
         *_, results = _native.query_op(self.name, described, attributes, outputs, False, True)
@@ -111,23 +111,14 @@ class _Operator:
         ]
         return self.returned(tensors)
 
-    def autograd(self, *arguments: Any) -> Any:
-        if (result := self.kernel(*arguments, guard=True)) is not NotImplemented:
-            return result
+    def differentiate(self, arguments: Any) -> Any:
         operator = getattr(torch.ops.ropekit, self.name).default
-        # A predicate's result is bool, which rightly has no gradient.
-        tensors = [] if self.name.startswith("is_") else arguments[: len(self.inputs)]
-        tensors = [tensor for tensor in tensors if tensor is not None]
-        wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if (wanted and self.writes) or any(
-            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-        ):
+        if self.name.startswith("is_"):  # a predicate's result is bool, which has no gradient
+            return below_autograd(operator, *arguments)
+        if self.writes or has_tangent(arguments):
             _refuse_gradient(self.name)
-        if wanted:
-            result = _WithoutGradient.apply(self.name, operator, *arguments)
-            return list(result) if self.several else result
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
+        result = _WithoutGradient.apply(self.name, operator, *arguments)
+        return list(result) if self.several else result
 
 
 for _schema in schemas().values():

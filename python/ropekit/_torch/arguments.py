@@ -1,0 +1,129 @@
+"""A call's arguments one by one, tensors first, as autograd and the operators' schemas need them.
+
+The fields have the names and the order of the schemas. The native module reads them by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ropekit import _native
+from ropekit._arguments import Cache, Norm, Positions
+from ropekit._table import Table
+
+Maybe: TypeAlias = Tensor | None
+
+# A norm's form is the C API's flags, or NO_NORM.
+NO_NORM = -1
+ACROSS_HEADS = _native.NORM_FLAGS["across_heads"]
+_FLAGS = tuple(_native.NORM_FLAGS.items())
+
+
+class RopeTensors(NamedTuple):
+    q: Any
+    k: Any
+    q_weight: Any
+    k_weight: Any
+    cos: Any
+    sin: Any
+    ids: Any
+    starts: Any
+    cu_seqlens: Any
+
+
+class RopeOptions(NamedTuple):
+    q_eps: float
+    q_form: int
+    k_eps: float
+    k_form: int
+    axis_map: Sequence[int] | None
+    pairing: str
+    offset: int
+    rounding: str
+    bad_position: str
+    inverse: bool
+
+
+class AppendTensors(NamedTuple):
+    v: Any
+    v_weight: Any
+    k_cache: Any
+    v_cache: Any
+    slots: Any
+    k_scale: Any
+    v_scale: Any
+
+
+class AppendOptions(NamedTuple):
+    v_eps: float
+    v_form: int
+    layout: str
+
+
+class NormTensors(NamedTuple):
+    x: Any
+    residual: Any
+    weight: Any
+
+
+class NormOptions(NamedTuple):
+    eps: float
+    divide: bool
+    round_before_weight: bool
+    unit_offset: bool
+
+
+def flag(name: str, value: object) -> bool:
+    if value is False:
+        return False
+    # A string is always true, so an option passed one place off would go unnoticed.
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be True or False, got str")
+    return bool(value)
+
+
+def _expect(name: str, value: object, kind: str, attribute: str) -> None:
+    if not hasattr(value, attribute):
+        raise TypeError(f"{name} must be a ropekit.{kind}, got {type(value).__name__}")
+
+
+def _split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
+    if norm is None:
+        return None, 0.0, NO_NORM
+    _expect(name, norm, "Norm", "eps")
+    form = 0
+    for field, bit in _FLAGS:
+        value = getattr(norm, field)
+        if value is not False and flag(field, value):
+            form |= bit
+    return norm.weight, float(norm.eps), form
+
+
+def split_rope(
+    q: Tensor, k: Maybe, table: Table, positions: Any, options: dict[str, Any]
+) -> tuple[RopeTensors, RopeOptions]:
+    """`options` are the public function's, by name."""
+    _expect("table", table, "Table", "cos")
+    q_weight, q_eps, q_form = _split_norm("q_norm", options["q_norm"])
+    k_weight, k_eps, k_form = _split_norm("k_norm", options["k_norm"])
+    indices, axis_map = (positions, None, None), None
+    if isinstance(positions, Positions):
+        indices = positions.ids, positions.starts, positions.cu_seqlens
+        axis_map = None if positions.axis_map is None else list(positions.axis_map)
+    tensors = RopeTensors(q, k, q_weight, k_weight, table.cos, table.sin, *indices)
+    return tensors, RopeOptions(
+        q_eps, q_form, k_eps, k_form, axis_map, options["pairing"], options["offset"],
+        options["rounding"], options["bad_position"], flag("inverse", options["inverse"]),
+    )  # fmt: skip
+
+
+def split_append(
+    v: Tensor, v_norm: Norm | None, cache: Cache
+) -> tuple[AppendTensors, AppendOptions]:
+    _expect("cache", cache, "Cache", "slots")
+    weight, eps, form = _split_norm("v_norm", v_norm)
+    tensors = AppendTensors(v, weight, cache.k, cache.v, cache.slots, cache.k_scale, cache.v_scale)
+    return tensors, AppendOptions(eps, form, cache.layout)

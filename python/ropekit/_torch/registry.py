@@ -1,0 +1,98 @@
+"""Registers an operator of `torch.ops.ropekit`: its schema, kernel, fake kernel and gradient."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
+
+
+def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return function(*arguments)
+
+
+def filled(outputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so an output that does not exist is an empty tensor."""
+    for output in outputs:
+        if output is None:
+            return tuple([outputs[0].new_empty(0) if x is None else x for x in outputs])
+    return outputs
+
+
+def has_tangent(arguments: tuple[Any, ...]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
+    )
+
+
+def _require_one_device(arguments: Any, host_inputs: Collection[str]) -> None:
+    """One meta tensor sends a whole call to the fake kernel, which computes nothing."""
+    tensors = [pair for pair in arguments._asdict().items() if isinstance(pair[1], Tensor)]
+    first_name, first = tensors[0]
+    for name, tensor in tensors:
+        if tensor.device != first.device and not (name in host_inputs and tensor.is_cpu):
+            raise ValueError(
+                f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}"
+            )
+
+
+def define(
+    schema: str,
+    native: Callable[..., Any],
+    fake: Callable[[Any], Any] = lambda arguments: None,
+    differentiate: Callable[[Any], Any] | None = None,
+    host_inputs: Collection[str] = (),
+) -> None:
+    """Each function gets the call's arguments as one named tuple, with the schema's names.
+
+    Args:
+        native: computes. It also takes `inplace`, true if the operator returns nothing, and
+            `guard`, with which it returns NotImplemented for tensors that need the dispatcher.
+        fake: returns empty results.
+        differentiate: runs in place of `native` if an input needs a gradient. Without it that is an
+            error.
+        host_inputs: those that may be on the CPU when the rest are not.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.ropekit, name).default
+    fields = [argument.name for argument in operator._schema.arguments]
+    named = partial(tuple.__new__, namedtuple("Arguments", fields))  # `_make` without its frame
+    inplace = not operator._schema.returns
+
+    def returned(result: Any) -> Any:
+        return None if inplace else filled(result) if type(result) is tuple else result
+
+    def kernel(*values: Any) -> Any:
+        return returned(native(named(values), inplace=inplace, guard=False))
+
+    def fake_kernel(*values: Any) -> Any:
+        arguments = named(values)
+        _require_one_device(arguments, host_inputs)
+        return returned(fake(arguments))
+
+    def autograd_kernel(*values: Any) -> Any:
+        arguments = named(values)
+        # Plain tensors, as a compiled graph passes, are spared a second dispatch.
+        if (result := native(arguments, inplace=inplace, guard=True)) is not NotImplemented:
+            return returned(result)
+        reverse = torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
+        if not reverse and not has_tangent(values):
+            return below_autograd(operator, *values)
+        if differentiate is None:
+            raise RuntimeError(
+                f"ropekit.{name} writes to its arguments and has no gradient, but an input "
+                "requires one: call it under torch.no_grad(), or use ropekit.rope"
+            )
+        return returned(differentiate(arguments))
+
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, autograd_kernel, "Autograd")
+    torch.library.register_fake(operator, fake_kernel, lib=_LIBRARY)

@@ -1,0 +1,176 @@
+"""Calls that go through autograd or the dispatcher are checked as direct ones are."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import ropekit as rk
+from testing.arrays import BF16
+from tests.pytorch.cases import gradients, make_table, random
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def every_call(t):
+    table, norm = rk.Table(t["cos"], t["sin"]), rk.Norm(t["weight"])
+    cache = rk.Cache(t["k_cache"], t["v_cache"], t["slots"])
+    rotated, stride = ["q", "k", "weight", "cos", "ids"], [t["q"][None], t["wide"], t["wide"]]
+    for inplace in False, True:
+        yield rotated, lambda i=inplace: rk.rope(t["q"], t["k"], table, t["ids"], norm, inplace=i)
+        yield (
+            [*rotated, "v", "k_cache", "slots"],
+            lambda i=inplace: rk.rope_append(
+                t["q"], t["k"], t["v"], table, t["ids"], cache, norm, inplace=i
+            ),
+        )
+        yield (
+            ["q", "k", "weight"],
+            lambda i=inplace: rk.rms_norm(t["q"], t["weight"], residual=t["k"], inplace=i),
+        )
+    yield ["q", "weight"], lambda: rk.ops.rms_normalization(t["q"], t["weight"])
+    yield ["q", "k", "wide"], lambda: rk.ops.rotary_stride(*stride, t["k"][None], 8)
+
+
+def test_one_meta_tensor_among_real_ones_is_refused(device):
+    shapes = dict.fromkeys("qkv", (3, 2, 8)) | dict.fromkeys(("k_cache", "v_cache"), (1, 4, 2, 8))
+    shapes |= {"weight": (8,), "cos": (4, 4), "sin": (4, 4), "wide": (4, 8)}
+    real = {name: random(*shape, device=device).half() for name, shape in shapes.items()}
+    real["ids"] = real["slots"] = torch.arange(3, device=device)
+    for _, call in every_call(real):
+        call()
+    for name, tensor in real.items():
+        for used, call in every_call(real | {name: tensor.to("meta")}):
+            if name in used:
+                with pytest.raises(ValueError, match=r"must be on the device of .*meta"):
+                    call()
+
+
+@pytest.mark.parametrize("name", ["ids", "starts", "cu_seqlens", "cos", "weight"])
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_numpy_arrays_may_change_before_the_backward_pass(name, wrap):
+    table = make_table(4)
+    arrays = {"cos": table.cos.numpy(), "sin": table.sin.numpy(), "weight": random(8).numpy()}
+    arrays |= {"starts": np.array([40, 9]), "cu_seqlens": np.array([0, 2, 5])}
+    arrays["ids"] = np.array([3, 50, 1, 0, 7])
+
+    def function(q, cos, sin, weight, ids, starts, cu_seqlens):
+        packed = rk.Positions(starts=starts, cu_seqlens=cu_seqlens)
+        q = rk.rope(q, None, rk.Table(cos, sin), ids, rk.Norm(weight))[0]
+        return [rk.rms_norm(rk.rope(q, None, rk.Table(cos, sin), packed)[0], weight)]
+
+    q = random(5, 2, 8, grad=True)
+    expected = gradients(function(q, **{n: torch.tensor(x) for n, x in arrays.items()}), [q])
+    result = wrap(function)(q, **arrays)
+    arrays[name][1] += 1
+    assert_close(gradients(result, [q]), expected, **EXACT)
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_numpy_array_that_a_direct_call_takes_serves_the_dispatcher_too():
+    x, weight = random(3, 1, 8, grad=True), random(8).numpy().astype(BF16)[::-1]
+    weight.flags.writeable = False
+    assert_close(rk.rms_norm(x, weight), rk.rms_norm(x.detach(), weight), **EXACT)
+    normalize = rk.ops.rms_normalization
+    assert_close(normalize(x, weight), normalize(x.detach(), weight), **EXACT)
+
+    def append():
+        k, v = torch.zeros(2, 1, 3, 1, 8, dtype=torch.float8_e4m3fn)
+        cache = rk.Cache(k, v, np.arange(3), k_scale=np.float32(2), v_scale=np.float32(3))
+        rk.rope_append(*[x.detach()] * 3, make_table(4), np.arange(3)[::-1], cache)
+        return k.float(), v.float()
+
+    expected = append()
+    with FlopCounterMode(display=False):
+        assert_close(append(), expected, **EXACT)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"pairing": None},
+        {"offset": 1.0},
+        {"inplace": "no"},
+        {"inverse": "no"},
+        {"q_norm": rk.Norm(divide="no")},
+        {"q_norm": rk.Norm(eps="1")},
+        {"positions": [0, 1, 2]},
+        {"positions": np.arange(3, dtype=">i8")},
+        {"positions": np.array([0, 1, 64])},
+        {"positions": rk.Positions(axis_map=3)},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_gets_the_same_error_with_gradients(change):
+    messages = []
+    for grad in False, True:
+        arguments = {"table": make_table(4), "positions": torch.arange(3)} | change
+        with pytest.raises((TypeError, IndexError)) as error:
+            rk.rope(random(3, 2, 8, grad=grad), None, **arguments)
+        messages.append(repr(error.value))
+    assert messages[0] == messages[1]
+
+
+def made_under(context, x):
+    with context():
+        return x[:] if context is torch.no_grad else x.clone()
+
+
+SECOND_TARGETS = {
+    "broadcast": (lambda first: (first[:, :1] * 2).expand_as(first), ValueError),
+    "the same": (lambda first: first, ValueError),
+    "overlapping": (lambda first: first._base[1:], ValueError),
+    "a leaf": (lambda first: first.detach().clone().requires_grad_(), RuntimeError),
+    "a leaf's view": (lambda first: first.detach().clone().requires_grad_()[:], RuntimeError),
+    "from unbind": (lambda first: torch.stack([first, first]).unbind()[0], RuntimeError),
+    "no_grad view": (lambda first: made_under(torch.no_grad, first * 2), RuntimeError),
+    "inference": (lambda first: made_under(torch.inference_mode, first), RuntimeError),
+}
+
+
+def rope_in_place(first, second):
+    table = make_table(4, first.device)
+    rk.rope(first, second, table, torch.arange(3, device=first.device) + 1, inplace=True)
+
+
+def norm_in_place(first, second):
+    rk.rms_norm(first, None, residual=second, inplace=True)
+
+
+@pytest.mark.parametrize("kind", SECOND_TARGETS)
+@pytest.mark.parametrize("function", [rope_in_place, norm_in_place])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_a_refused_in_place_call_with_gradients_changes_nothing(device, kind, function, mode):
+    make, error = SECOND_TARGETS[kind]
+    first = (random(4, 2, 8, device=device, grad=True) * 1)[:3]
+    second = make(first)
+    before = first.detach().clone(), second.detach().clone(), first._version
+    with mode(), pytest.raises(error, match=r"overlap|broadcast|cannot be changed"):
+        function(first, second)
+    assert_close((first.detach(), second.detach(), first._version), before, **EXACT)
+
+
+def test_a_weight_inside_the_tensor_written_is_refused_with_gradients(device):
+    x = random(3, 8, device=device, grad=True) * 1
+    with pytest.raises(ValueError, match="overlap"):
+        rk.rms_norm(x, x[0], inplace=True)
+
+
+def test_compiled_in_place_calls_with_gradients():
+    def function(x, same):
+        x = x * 1
+        return rk.rms_norm(x, None, residual=x if same else x * 2, inplace=True)
+
+    x = random(3, 8, grad=True)
+    actual, expected = (gradients(f(x, False), [x]) for f in (compiled(function), function))
+    assert_close(actual, expected)
+    with pytest.raises(Exception, match="must not overlap"):
+        compiled(function)(x, True)

@@ -21,6 +21,8 @@ PARTIALS = 64
 NARROW_WIDTH = 1024
 SEGMENT = 128
 FP8_MAX = 448
+MINUS_LOG2_E = np.float32(-np.log2(np.e))
+EXP2_COEFFICIENTS = np.array([1, 0.693147, 0.24022247, 0.05550711, 0.009671292, 0.0013269533], FP32)
 REVERSED_PAIRING = {
     "half": "half",
     "interleaved": "interleaved",
@@ -75,6 +77,28 @@ def _row_sum(values: Values, norm: Norm) -> tuple[Values, np.float32]:
     return ordered_sum(values), np.float32(values.shape[-1])
 
 
+# ---- Gate ----
+
+
+@np.errstate(all="ignore")
+def sigmoid(z: Values) -> Values:
+    exponent = z * MINUS_LOG2_E
+    t = np.maximum(exponent, -126)
+    n = np.rint(t)
+    power = np.zeros_like(t)
+    for coefficient in reversed(EXP2_COEFFICIENTS):
+        power = power * (t - n) + coefficient
+    return np.where(exponent < 125, 1 / (1 + np.ldexp(power, n.astype(np.int32))), 0)
+
+
+@np.errstate(all="ignore")
+def silu(gate: Any) -> tuple[Values, Values]:
+    """The SiLU of `gate` and its derivative, in fp32."""
+    z = widen(gate)
+    sigma = sigmoid(z)
+    return z * sigma, sigma * (1 + z * (1 - sigma))
+
+
 # ---- Norm ----
 
 
@@ -107,13 +131,38 @@ def normalise(x: Any, norm: Norm, dtype: np.dtype[Any] | None = None) -> Values:
     return _weighted(unit, norm).astype(dtype)
 
 
+def _grouped(array: Any, group_size: int | None) -> Values:
+    """`[..., width]` as `[..., groups, group_size]`, so that each group is a head."""
+    values = to_numpy(array)
+    *rows, width = values.shape
+    return values.reshape(*rows, width // group_size, group_size) if group_size else values
+
+
 @np.errstate(all="ignore")
-def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, residual: Any = None, **form: bool) -> Any:
-    norm = Norm(weight, eps, **form)
-    if residual is None:
-        return normalise(x, norm)
-    total = (widen(x) + widen(residual)).astype(to_numpy(x).dtype)
-    return normalise(total, norm), total
+def rms_norm(
+    x: Any,
+    weight: Any,
+    eps: float = 1e-6,
+    *,
+    residual: Any = None,
+    gate: Any = None,
+    gate_first: bool = False,
+    group_size: int | None = None,
+    **form: bool,
+) -> Any:
+    dtype = to_numpy(x).dtype
+
+    def norm_of(values: Any) -> Values:
+        result = normalise(_grouped(values, group_size), Norm(weight, eps, **form), dtype)
+        return result.reshape(values.shape)
+
+    if residual is not None:
+        total = (widen(x) + widen(residual)).astype(dtype)
+        return norm_of(total), total
+    if gate is None:
+        return norm_of(x)
+    s, _ = silu(gate)
+    return norm_of(widen(x) * s) if gate_first else (widen(norm_of(x)) * s).astype(dtype)
 
 
 # ---- Positions ----
@@ -201,7 +250,7 @@ def rotate(
     return result
 
 
-def _stream(x: Any, norm: Norm | None, **rotation: Any) -> Values:
+def _operand(x: Any, norm: Norm | None, **rotation: Any) -> Values:
     if norm is None:
         return rotate(x, **rotation)
     if norm.after_rotation:
@@ -226,7 +275,7 @@ def rope(
     **options: Any,
 ) -> tuple[Values, Values | None]:
     options |= _rotation(q, table, positions, bad_position)
-    return _stream(q, q_norm, **options), None if k is None else _stream(k, k_norm, **options)
+    return _operand(q, q_norm, **options), None if k is None else _operand(k, k_norm, **options)
 
 
 # ---- Cache ----
@@ -281,10 +330,10 @@ def rope_append(
     bad_slot = (slots < 0) | (slots >= _capacity(cache.k, cache.layout))
     options |= _rotation(q, table, positions, bad_position)
     options["poisoned"] = (options["poisoned"] | bad_slot) & ~padding
-    k = _stream(k, k_norm, **options)
+    k = _operand(k, k_norm, **options)
     v = to_numpy(v) if v_norm is None else normalise(v, v_norm)
     return (
-        _stream(q, q_norm, **options),
+        _operand(q, q_norm, **options),
         _append(cache.k, cache.layout, slots, k, cache.k_scale),
         _append(cache.v, cache.layout, slots, v, cache.v_scale),
     )
@@ -313,7 +362,36 @@ def norm_backward(
     return gradient.astype(dtype), terms
 
 
-def _stream_backward(
+@np.errstate(all="ignore")
+def rms_norm_backward(
+    upstream: Any,
+    upstream_sum: Any,
+    x: Any,
+    weight: Any,
+    eps: float,
+    unit_offset: bool,
+    gate: Any = None,
+    gate_first: bool = False,
+    group_size: int | None = None,
+) -> tuple[Values, Values | None, Values | None]:
+    """The gradient of x, the terms of the weight's as in `norm_backward`, and the gate's."""
+    norm, dtype, shape = Norm(weight, eps, unit_offset=unit_offset), to_numpy(x).dtype, x.shape
+    g, x = _grouped(widen(upstream), group_size), _grouped(widen(x), group_size)
+    if gate is None:
+        added = None if upstream_sum is None else _grouped(upstream_sum, group_size)
+        dx, terms = norm_backward(g, x, norm, added)
+        return dx.astype(dtype).reshape(shape), terms, None
+    s, ds = silu(_grouped(gate, group_size))
+    if gate_first:
+        du, terms = norm_backward(g, x * s, norm)
+        dx, dz = du * s, (du * x) * ds
+    else:
+        dx, terms = norm_backward(g * s, x, norm)
+        dz = (g * normalise(x, norm)) * ds
+    return dx.astype(dtype).reshape(shape), terms, dz.astype(dtype).reshape(shape)
+
+
+def _operand_backward(
     upstream: Any, x: Any, norm: Norm | None, forward: dict[str, Any]
 ) -> tuple[Values, Values | None]:
     reverse: dict[str, Any] = forward | {
@@ -343,8 +421,8 @@ def rope_backward(
 ) -> tuple[Values, Values | None, Values | None, Values | None]:
     """The gradients of q and k, and the terms of their weights', as in `norm_backward`."""
     options |= _rotation(q_upstream, table, positions, bad_position)
-    dq, q_terms = _stream_backward(q_upstream, q, q_norm, options)
+    dq, q_terms = _operand_backward(q_upstream, q, q_norm, options)
     if k_upstream is None:
         return dq, None, q_terms, None
-    dk, k_terms = _stream_backward(k_upstream, k, k_norm, options)
+    dk, k_terms = _operand_backward(k_upstream, k, k_norm, options)
     return dq, dk, q_terms, k_terms

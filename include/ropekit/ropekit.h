@@ -91,6 +91,20 @@ typedef struct rk_rms_norm_args {
 
 RK_API rk_status rk_rms_norm(const rk_rms_norm_args* args, const rk_context* context);
 
+/* What the norms of Qwen3.5, Qwen3-Next and Mamba-2 add. Zeroed, it adds nothing. */
+typedef struct rk_gating {
+  const DLTensor* gate; /* optional, like x; only read. The result is norm(x) * silu(gate) */
+  int64_t group_size;   /* unless 0, each run of this many channels has an rms of its own */
+  int32_t gate_first;   /* nonzero: the result is norm(x * silu(gate)) */
+} rk_gating;
+
+typedef struct rk_gated_rms_norm_args {
+  rk_rms_norm_args rms_norm; /* the weight is [width] with groups too; no residual with a gate */
+  rk_gating gating;
+} rk_gated_rms_norm_args;
+
+RK_API rk_status rk_gated_rms_norm(const rk_gated_rms_norm_args* args, const rk_context* context);
+
 /* ---- Rotation ---- */
 
 typedef enum rk_pairing {
@@ -204,6 +218,15 @@ typedef struct rk_rms_norm_backward_args {
 
 RK_API rk_status rk_rms_norm_backward(const rk_rms_norm_backward_args* args,
                                       rk_workspace* workspace, const rk_context* context);
+
+typedef struct rk_gated_rms_norm_backward_args {
+  rk_rms_norm_backward_args rms_norm;
+  rk_gating gating;
+  const DLTensor* gate_gradient; /* with a gate: receives its gradient; like x */
+} rk_gated_rms_norm_backward_args;
+
+RK_API rk_status rk_gated_rms_norm_backward(const rk_gated_rms_norm_backward_args* args,
+                                            rk_workspace* workspace, const rk_context* context);
 
 #ifdef __cplusplus
 }

@@ -106,7 +106,11 @@ inline void rms_norm(const rk_rms_norm_args& args, const rk_context& context = {
   throw_on_failure(rk_rms_norm(&args, &context));
 }
 
-// These two compute nothing, and return false, if `workspace` needs `bytes` of memory first.
+inline void gated_rms_norm(const rk_gated_rms_norm_args& args, const rk_context& context = {}) {
+  throw_on_failure(rk_gated_rms_norm(&args, &context));
+}
+
+// These three compute nothing, and return false, if `workspace` needs `bytes` of memory first.
 [[nodiscard]] inline bool rope_backward(const rk_rope_backward_args& args, rk_workspace& workspace,
                                         const rk_context& context = {}) {
   throw_on_failure(rk_rope_backward(&args, &workspace, &context));
@@ -117,6 +121,13 @@ inline void rms_norm(const rk_rms_norm_args& args, const rk_context& context = {
                                             rk_workspace& workspace,
                                             const rk_context& context = {}) {
   throw_on_failure(rk_rms_norm_backward(&args, &workspace, &context));
+  return workspace.bytes == 0;
+}
+
+[[nodiscard]] inline bool gated_rms_norm_backward(const rk_gated_rms_norm_backward_args& args,
+                                                  rk_workspace& workspace,
+                                                  const rk_context& context = {}) {
+  throw_on_failure(rk_gated_rms_norm_backward(&args, &workspace, &context));
   return workspace.bytes == 0;
 }
 

@@ -276,6 +276,7 @@ void check_pass(const Pass& pass, const OuterAxes& outer) {
   const Sizes sizes = sizes_of(pass, first);
   regions.read("the residual", extras.residual, sizes);
   regions.read("the bias", extras.bias, sizes);
+  regions.read("the gate", extras.gate, sizes);
   regions.write("the sum", extras.sum, sizes, &extras.residual);
   regions.write("the float32 output", extras.widened, sizes);
   regions.write("the inverse rms", extras.inverse_rms,
@@ -302,7 +303,10 @@ void reject_overlap(const Backward& backward) {
     regions.write("a weight's gradient", weight,
                   {1, 1, weight.head == 0 ? 1 : operand.heads, operand.width});
   }
-  regions.read("the sum's gradient", backward.upstream_sum, sizes_of(pass, pass.operands[0]));
+  const Sizes sizes = sizes_of(pass, pass.operands[0]);
+  regions.read("the sum's gradient", backward.upstream_sum, sizes);
+  regions.read("the gate", pass.extras.gate, sizes);
+  regions.write("the gate's gradient", backward.gate_gradient, sizes);
   regions.check();
 }
 

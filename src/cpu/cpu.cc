@@ -41,7 +41,9 @@ int64_t head_parts(const Pass& pass, int64_t wanted) {
 
 void run(const Pass& pass, int /*device*/, const rk_context& context) {
   const int64_t tokens = pass.batch * pass.tokens;
-  const int64_t tasks = task_count(context, input_bytes(pass) * (pass.extras.residual ? 4 : 2));
+  // A gate's arithmetic takes about as long as a residual's two further tensors do.
+  const int64_t sweeps = pass.extras.residual || pass.extras.gate ? 4 : 2;
+  const int64_t tasks = task_count(context, input_bytes(pass) * sweeps);
   const int64_t token_parts = std::min(tokens, tasks);
   const int64_t heads = head_parts(pass, tasks / token_parts);
   const auto run_task = RK_DISPATCH(run_task);

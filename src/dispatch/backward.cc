@@ -43,6 +43,8 @@ Steps compose(const Backward& whole, const Backend& backend) {
   Steps steps = {blank, blank, {blank}, {{blank.batch, blank.tokens}}, blank};
   steps.rotate.rotation = reversed(blank.rotation);
   steps.separate.upstream_sum = whole.upstream_sum;
+  steps.separate.pass.extras = blank.extras;
+  steps.separate.gate_gradient = whole.gate_gradient;
 
   for (int i = 0; i < whole.pass.operand_count; ++i) {
     Operand operand = whole.pass.operands[i];

@@ -75,6 +75,36 @@ TEST_F(Api, AddsAResidualAndNormalises) {
   EXPECT_EQ(values, (Floats{1, -1, 1, 1}));
 }
 
+// silu(64) is 64 in fp32, and its derivative 1. At -128 both are 0.
+TEST_F(Api, GatesEachGroupAndGivesItsGradient) {
+  const Floats inputs{2, -2, 4, 4};
+  const Floats gates{64, -128, 64, 64};
+  const Floats weights{1, 2, 3, 4};
+  Floats result(4);
+  Floats of_gate(4);
+  Floats of_weight(4);
+  const Tensor input(inputs.data(), {4});
+  const Tensor gate(gates.data(), {4});
+  const Tensor weight(weights.data(), {4});
+  const Tensor out(result.data(), {4});
+  const rk_gating gating{.gate = gate, .group_size = 2};
+  gated_rms_norm({{.x = input, .out = out, .norm = {weight}}, gating});
+  EXPECT_EQ(result, (Floats{64, 0, 192, 256}));
+
+  const Tensor upstream(values.data(), {4});
+  const Tensor gate_gradient(of_gate.data(), {4});
+  const Tensor weight_gradient(of_weight.data(), {4});
+  rk_workspace workspace{};
+  ASSERT_TRUE(gated_rms_norm_backward(
+      {{.x = input, .norm = {weight}, .gradient = {upstream, out, weight_gradient}},
+       gating,
+       gate_gradient},
+      workspace));
+  EXPECT_EQ(result, (Floats{16, 16, -56, 56}));
+  EXPECT_EQ(of_gate, (Floats{1, 0, 9, 16}));
+  EXPECT_EQ(of_weight, (Floats{64, 0, 192, 256}));
+}
+
 TEST_F(Api, TheGradientOfARotationTurnsBack) {
   Floats result(4);
   const Tensor gradient(result.data(), {2, 1, 2});
@@ -109,6 +139,8 @@ TEST(Arguments, NullIsAnErrorNotACrash) {
   EXPECT_EQ(rk_rms_norm(nullptr, nullptr), RK_INVALID_VALUE);
   EXPECT_EQ(rk_rope_backward(nullptr, &workspace, nullptr), RK_INVALID_VALUE);
   EXPECT_EQ(rk_rms_norm_backward(nullptr, &workspace, nullptr), RK_INVALID_VALUE);
+  EXPECT_EQ(rk_gated_rms_norm(nullptr, nullptr), RK_INVALID_VALUE);
+  EXPECT_EQ(rk_gated_rms_norm_backward(nullptr, &workspace, nullptr), RK_INVALID_VALUE);
   EXPECT_EQ(rk_error_sink_create(nullptr), RK_INVALID_VALUE);
   EXPECT_EQ(rk_cpu_target_name(-1), nullptr);
   rk_error_sink_destroy(nullptr);

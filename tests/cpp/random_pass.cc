@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "random_calls.h"
 
@@ -162,6 +163,16 @@ Sizes row_shape(Scene& scene) {
   return shape;
 }
 
+rk_gating make_gating(Scene& scene, DLDataType dtype, const Sizes& shape, bool has_residual) {
+  const int64_t width = shape.back();
+  const bool gated = has_residual ? scene.fault() : scene.maybe();
+  // Beside groups, a gradient has room for two leading strides.
+  const int64_t part = shape.size() > 3 ? 0 : scene.pick<int64_t>({1, std::gcd(width, 420)});
+  return {.gate = gated ? scene.input(dtype, shape) : nullptr,
+          .group_size = scene.integer(scene.pick<int64_t>({0, width, part, part})),
+          .gate_first = scene.option(2)};
+}
+
 }  // namespace
 
 Outcome call_rope(Scene& scene) {
@@ -217,7 +228,9 @@ Outcome call_rms_norm(Scene& scene) {
     args.residual = scene.input(dtype, shape);
     args.sum = scene.output_or(args.residual, dtype, shape);
   }
-  return run(scene, rk_rms_norm, args);
+  if (scene.maybe()) return run(scene, rk_rms_norm, args);
+  const rk_gating gating = make_gating(scene, dtype, shape, args.residual != nullptr);
+  return run(scene, rk_gated_rms_norm, rk_gated_rms_norm_args{args, gating});
 }
 
 Outcome call_rms_norm_backward(Scene& scene) {
@@ -229,7 +242,12 @@ Outcome call_rms_norm_backward(Scene& scene) {
       .norm = norm.norm,
       .gradient = norm.gradient(scene, dtype, shape),
       .upstream_sum = scene.maybe() ? scene.input(dtype, shape) : nullptr};
-  return run(scene, rk_rms_norm_backward, args);
+  if (scene.maybe()) return run(scene, rk_rms_norm_backward, args);
+  rk_gated_rms_norm_backward_args gated{
+      args, make_gating(scene, dtype, shape, args.upstream_sum != nullptr)};
+  if ((gated.gating.gate != nullptr) != scene.fault())
+    gated.gate_gradient = scene.output(dtype, shape);
+  return run(scene, rk_gated_rms_norm_backward, gated);
 }
 
 }  // namespace ropekit::testing

@@ -1,4 +1,5 @@
 // One task's share of a backward pass. core/pass.h has the formulas.
+#include <type_traits>
 #include <utility>
 
 #include "cpu/kernels/norm.h"
@@ -19,21 +20,52 @@ struct Gradient {
   const Weights& weights;
   const View& upstream;
   const View& upstream_sum;
+  const Gate& gate;
+  const View& gate_gradient;
   const WeightTotals& totals;
   int64_t task;
 };
 
+// One row's gate, as the gradient of its norm sees it.
+template <typename T>
+struct RowGate {
+  HWY_INLINE RowGate(const Gradient& gradient, const Tile& tile, const Row& row)
+      : silu(gradient.gate.silu(tile, row)),
+        derivative(gradient.gate.derivative(tile, row)),
+        out(row_ptr<T>(gradient.gate_gradient, row)),
+        first(gradient.gate.first()) {}
+
+  // What the norm takes for its input, and for its upstream gradient.
+  HWY_INLINE Block input(Block x, int64_t i) const { return first ? x * load(silu + i) : x; }
+  HWY_INLINE Block upstream(Block g, int64_t i) const { return first ? g : g * load(silu + i); }
+
+  const float* silu;
+  const float* derivative;
+  StridedPtr<T> out;
+  bool first;
+};
+
+struct NoGate {
+  HWY_INLINE NoGate(const Gradient& /*gradient*/, const Tile& /*tile*/, const Row& /*row*/) {}
+  static HWY_INLINE Block input(Block x, int64_t /*i*/) { return x; }
+  static HWY_INLINE Block upstream(Block g, int64_t /*i*/) { return g; }
+};
+
 // The tile's `from` rows are g.
-template <typename T, WeightKind kKind>
+template <typename T, WeightKind kKind, bool kGated>
 HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool dense,
                                 const Rms& rms) {
   constexpr bool kRegular = Weigh<T, kKind>::kRegular;
   const Operand& operand = gradient.operand;
+  using GateOfRow = std::conditional_t<kGated, RowGate<T>, NoGate>;
   const auto products_of = [&](const Row& row) RK_INLINE_LAMBDA {
-    return [g = StridedPtr<T>{static_cast<T*>(row.from), tile.from_stride},
-            x = row_ptr<T>(operand.in, row),
-            weigh = gradient.weights.of<T, kKind>(row)](int64_t i, auto extent) RK_INLINE_LAMBDA {
-      return weigh(load(g, i, extent), i, extent) * load(x, i, extent);
+    const StridedPtr<T> upstream{static_cast<T*>(row.from), tile.from_stride};
+    const StridedPtr<T> in = row_ptr<T>(operand.in, row);
+    const auto weigh = gradient.weights.of<T, kKind>(row);
+    const GateOfRow gate(gradient, tile, row);
+    return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
+      const Block g = gate.upstream(load(upstream, i, extent), i);
+      return weigh(g, i, extent) * gate.input(load(in, i, extent), i);
     };
   };
   PerRow sums;
@@ -48,6 +80,7 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
     const StridedPtr<T> out = row_ptr<T>(operand.out, row);
     const StridedPtr<T> added = row_ptr<T>(gradient.upstream_sum, row);
     const auto weigh = gradient.weights.of<T, kKind>(row);
+    const GateOfRow gate(gradient, tile, row);
     const WeightTotals& totals = gradient.totals;
     float* total = totals.data == nullptr ? nullptr : totals.at(gradient.task, row.head);
     const float inverse = rms.inverse[index];
@@ -60,12 +93,20 @@ HWY_NOINLINE void differentiate(const Gradient& gradient, const Tile& tile, bool
       prefetch<T>(later_upstream, i);
       const Block r{inverses, inverses};
       const Block k{ks, ks};
-      const Block g = load(upstream, i, extent);
+      const Block dy = load(upstream, i, extent);
       const Block x = load(in, i, extent);
-      Block dx = (weigh(g, i, extent) - (x * k)) * r;
-      if (added.data != nullptr) dx = dx + load(added, i, extent);
+      const Block g = gate.upstream(dy, i);
+      const Block u = gate.input(x, i);
+      Block dx = (weigh(g, i, extent) - (u * k)) * r;
+      if constexpr (kGated) {
+        const Block of_silu = gate.first ? dx * x : dy * weigh(x * r, i, extent);
+        store(of_silu * load(gate.derivative + i), gate.out, i, extent);
+        if (gate.first) dx = dx * load(gate.silu + i);
+      } else if (added.data != nullptr) {
+        dx = dx + load(added, i, extent);
+      }
       store(dx, out, i, extent);
-      if (total != nullptr) store(load(total + i) + (g * (x * r)), total + i);
+      if (total != nullptr) store(load(total + i) + (g * (u * r)), total + i);
     };
   });
 }
@@ -94,6 +135,7 @@ void run_backward_task(const Backward& backward, const TaskRange& range, const W
   TileIterator tiles(pass, range, rotator.table_floats(), scratch);
   auto* room =
       scratch.take<float>(pass.rotation.pairs == 0 ? 0 : kTileRows * kMaxFusedBackwardWidth);
+  const Gate gate(pass.operands[0], pass.extras, true, scratch);
   Weights weights[kMaxOperands];
   for (int i = 0; i < pass.operand_count; ++i) {
     weights[i] = {pass.operands[i], range, scratch};
@@ -105,18 +147,22 @@ void run_backward_task(const Backward& backward, const TaskRange& range, const W
       const Operand& operand = pass.operands[i];
       const View& upstream = backward.upstream[i];
       tiles.begin(operand);
-      const Gradient gradient{operand,   weights[i], upstream, backward.upstream_sum,
-                              totals[i], index};
+      const Gradient gradient{
+          operand,   weights[i], upstream, backward.upstream_sum, gate, backward.gate_gradient,
+          totals[i], index};
       const bool dense = (operand.rotate || is_dense(upstream)) && is_dense(operand.in) &&
                          is_dense(operand.out) && is_dense(backward.upstream_sum) &&
-                         weights[i].dense();
+                         is_dense(backward.gate_gradient) && weights[i].dense();
       for (Tile tile; tiles.next_tile(tile);) {
+        if (gate) gate.prepare(tile);
         Rms rms;
-        measure(operand, tile, rms);
+        measure(operand, gate, tile, rms);
         with_type(pass.dtype(), [&]<typename T>(T) HWY_ATTR {
           take_upstream<T>(operand, upstream, rotator, room, tile);
           weights[i].with_kind(dense, [&](auto kind) HWY_ATTR {
-            differentiate<T, decltype(kind)::value>(gradient, tile, dense, rms);
+            with_flag(static_cast<bool>(gate), [&](auto gated) HWY_ATTR {
+              differentiate<T, decltype(kind)::value, gated>(gradient, tile, dense, rms);
+            });
           });
         });
       }

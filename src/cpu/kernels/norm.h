@@ -1,6 +1,7 @@
 // The norm stage, and what its gradient shares with it. For *_simd.cc files only.
 #pragma once
 
+#include "cpu/kernels/gate.h"
 #include "cpu/runtime/tiles.h"
 #include "cpu/simd/lanes.h"
 #include "cpu/simd/sums.h"
@@ -92,13 +93,17 @@ struct Rms {
 
 // Of the tile's `from` rows.
 void measure(const Operand& operand, const Tile& tile, Rms& rms);
+// The same, after a gate that comes first. `gate` is prepared for the tile.
+void measure(const Operand& operand, const Gate& gate, const Tile& tile, Rms& rms);
 
 // The norm of one operand, whose tiles it is given in order.
 class Normaliser {
  public:
   Normaliser() = default;
-  Normaliser(const Operand& operand, const TaskRange& range, Scratch& scratch)
-      : operand_(&operand), weights_(operand, range, scratch) {}
+  Normaliser(const Operand& operand, const Extras& extras, const TaskRange& range, Scratch& scratch)
+      : operand_(&operand),
+        weights_(operand, range, scratch),
+        gate_(operand, extras, false, scratch) {}
 
   const Weights& weights() const { return weights_; }
   void run(const Extras& extras, Tile& tile);
@@ -106,6 +111,7 @@ class Normaliser {
  private:
   const Operand* operand_ = nullptr;
   Weights weights_;
+  Gate gate_;
   Rms rms_;
   bool ahead_ = false;  // rms_ is already the next tile's
 };

@@ -81,6 +81,22 @@ struct Added {
   }
 };
 
+template <typename T>
+struct Gated {
+  StridedPtr<T> from;
+  const float* silu;  // null if the gate comes after the norm
+
+  HWY_INLINE Gated(const Gate& gate, const Tile& tile, const Row& row)
+      : from{static_cast<T*>(row.from), tile.from_stride},
+        silu(gate.first() ? gate.silu(tile, row) : nullptr) {}
+
+  template <typename Extent>
+  HWY_INLINE Block operator()(int64_t i, Extent extent) const {
+    const Block x = load(from, i, extent);
+    return silu == nullptr ? x : x * load(silu + i);
+  }
+};
+
 // ---- Scaling ----
 
 // Divides a row by its rms. Given the correctly rounded inverse, one correction by the exact
@@ -208,6 +224,21 @@ HWY_NOINLINE void scale_with_extras(const Operand& operand, const Extras& extras
   });
 }
 
+template <typename T, WeightKind kKind>
+HWY_NOINLINE void scale_with_gate(const Operand& operand, const Gate& gate, bool dense,
+                                  const Weights& weights, const Tile& tile, const Rms& rms) {
+  constexpr bool kRegular = Weigh<T, kKind>::kRegular;
+  for_blocks<kRegular>(tile.rows, operand.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
+    const StridedPtr<T> to{static_cast<T*>(row.to), tile.to_stride};
+    const float* silu = gate.first() ? nullptr : gate.silu(tile, row);
+    const auto put = [to, silu](Block v, int64_t i, auto extent) RK_INLINE_LAMBDA {
+      store(silu == nullptr ? v : round_to<T>(v) * load(silu + i), to, i, extent);
+    };
+    return scaler(tile, row, rms, operand.norm.divide, operand.norm.round_before_weight,
+                  Gated<T>(gate, tile, row), weights.of<T, kKind>(row), put);
+  });
+}
+
 // Returns whether `rms` has moved on to the next tile.
 template <typename T>
 bool finish(const Operand& operand, const Extras& extras, const Weights& weights, const Tile& tile,
@@ -266,6 +297,18 @@ void add_and_normalise(const Operand& operand, const Extras& extras, const Weigh
             rms);
 }
 
+template <typename T>
+void gate_and_normalise(const Operand& operand, const Gate& gate, const Weights& weights,
+                        const Tile& tile) {
+  gate.prepare(tile);
+  Rms rms;
+  measure(operand, gate, tile, rms);
+  const bool dense = tile.dense() && weights.dense();
+  weights.with_kind(dense, [&](auto kind) HWY_ATTR {
+    scale_with_gate<T, decltype(kind)::value>(operand, gate, dense, weights, tile, rms);
+  });
+}
+
 }  // namespace
 
 Weights::Weights(const Operand& operand, const TaskRange& range, Scratch& scratch)
@@ -309,10 +352,23 @@ void measure(const Operand& operand, const Tile& tile, Rms& rms) {
   });
 }
 
+void measure(const Operand& operand, const Gate& gate, const Tile& tile, Rms& rms) {
+  if (!gate || !gate.first()) return measure(operand, tile, rms);
+  const bool dense = tile.from_stride == 1;
+  with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
+    const auto value_of = [&](const Row& row)
+                              RK_INLINE_LAMBDA { return Gated<T>(gate, tile, row); };
+    with_form(dense, [&](auto regular) HWY_ATTR {
+      measure_values<T, regular>(operand, tile, dense, value_of, rms);
+    });
+  });
+}
+
 void Normaliser::run(const Extras& extras, Tile& tile) {
   const Operand& operand = *operand_;
   with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
     if (extras.residual) return add_and_normalise<T>(operand, extras, weights_, tile);
+    if (gate_) return gate_and_normalise<T>(operand, gate_, weights_, tile);
     if (!ahead_) measure(operand, tile, rms_);
     ahead_ = finish<T>(operand, extras, weights_, tile, rms_);
   });

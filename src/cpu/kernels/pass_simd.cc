@@ -78,8 +78,9 @@ bool is_left_to_hardware(const Operand& operand) {
 class OperandStages {
  public:
   OperandStages() = default;
-  OperandStages(const Operand& operand, const TaskRange& range, Scratch& scratch)
-      : operand_(&operand), norm_(operand, range, scratch) {
+  OperandStages(const Operand& operand, const Extras& extras, const TaskRange& range,
+                Scratch& scratch)
+      : operand_(&operand), norm_(operand, extras, range, scratch) {
     if (operand.out.dtype == DType::kFloat8E4M3FN && (operand.norm || operand.rotate)) {
       between_ = scratch.take<std::byte>(tile_bytes(operand));
     }
@@ -132,7 +133,7 @@ void run_task(const Pass& pass, const TaskRange& range) {
   TileIterator tiles(pass, range, rotator.table_floats(), scratch);
   OperandStages stages[kMaxOperands];
   for (int i = 0; i < pass.operand_count; ++i)
-    std::construct_at(stages + i, pass.operands[i], range, scratch);
+    std::construct_at(stages + i, pass.operands[i], pass.extras, range, scratch);
   for (auto places = tiles.next_tokens(); !places.empty(); places = tiles.next_tokens()) {
     rotator.prepare(places);
     for (int i = 0; i < pass.operand_count; ++i) {

@@ -30,7 +30,7 @@ RowNorm::RowNorm(Pass& pass, const Strided& x, const Strided& y, const Norm& nor
     : pass_(pass) {
   size_t in_row = 0;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    if (x.size(axis) == 1) continue;
+    if (axis > 0 && x.size(axis) == 1) continue;
     sources_[rank_] = static_cast<uint8_t>(axis);
     axes_[rank_++] = {.size = x.size(axis)};
     if (axis < row_axes) in_row = rank_;
@@ -54,7 +54,7 @@ void RowNorm::add(View& view, const Strided& tensor, bool written) {
 
 // Rows are independent, so they are taken in the order in which the leader's lie in memory.
 void RowNorm::merge(int leader) {
-  if (row_.size() > 1) row_ = merge_axes(row_);
+  if (row_.size() > 1 && !grouped_) row_ = merge_axes(row_);
   if (leading_.size() < 2) return;
   std::ranges::sort(leading_, {}, [&](const Axis& axis) { return std::abs(axis.strides[leader]); });
   leading_ = merge_axes(leading_);
@@ -98,8 +98,7 @@ RowNorm::Copies RowNorm::copy_inputs(const Device& device) {
 OuterAxes RowNorm::assign_axes() {
   require(row_.size() <= 2, "with inputs in this layout the outputs must be contiguous");
   const Axis& channel = row_.empty() ? kNoAxis : row_[0];
-  const bool across_heads = row_.size() == 2;
-  const Axis* head = across_heads ? &row_[1] : nullptr;
+  const Axis* head = row_.size() == 2 ? &row_[1] : nullptr;
 
   std::span<Axis> inner = leading_;
   if (inner.size() > 3) inner = longest_first(inner, 3);
@@ -124,7 +123,7 @@ OuterAxes RowNorm::assign_axes() {
   pass_.tokens = token.size;
   operand.heads = narrow_extent(head->size, "the width");
   operand.width = narrow_extent(channel.size, "the width");
-  operand.norm.across_heads = across_heads;
+  operand.norm.across_heads = row_.size() == 2 && !grouped_;
   return {{inner.end(), leading_.end()}, std::span(views_).first(count_)};
 }
 

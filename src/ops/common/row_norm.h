@@ -29,6 +29,9 @@ class RowNorm {
   void read(View& view, const Strided& tensor) { add(view, tensor, false); }
   void write(View& view, const Strided& tensor) { add(view, tensor, true); }
 
+  // Makes a row of two axes, [groups, channels], into heads that each have an rms of their own.
+  void separate_groups() { grouped_ = true; }
+
   void run(const Device& device);
   // `backward` is the one that holds the pass.
   void run(const Backward& backward, const Device& device, rk_workspace* workspace);
@@ -42,7 +45,8 @@ class RowNorm {
   OuterAxes assign_axes();
 
   Pass& pass_;
-  size_t rank_ = 0;  // without the axes of size 1
+  bool grouped_ = false;
+  size_t rank_ = 0;  // without the axes of size 1, but for the last
   std::array<Axis, kMaxRank> axes_;
   std::array<uint8_t, kMaxRank> sources_;  // until they are merged: the axis of x behind each
   std::span<Axis> row_;                    // these are parts of axes_

@@ -20,7 +20,6 @@ from ropekit._torch.arguments import (
 )
 from ropekit._torch.registry import below_autograd
 
-
 _named: Any = tuple.__new__  # a named tuple's `_make`, without its Python frame
 
 

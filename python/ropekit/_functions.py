@@ -121,6 +121,9 @@ def rms_norm(
     eps: float = 1e-6,
     *,
     residual: Array | None = None,
+    gate: Array | None = None,
+    gate_first: bool = False,
+    group_size: int | None = None,
     divide: bool = False,
     round_before_weight: bool = False,
     unit_offset: bool = False,
@@ -130,12 +133,20 @@ def rms_norm(
 
     With `residual`, normalises `x + residual` and returns `(result, x + residual)`. `inplace` puts
     the result in x and the sum in `residual`.
+
+    Args:
+        gate: like x. The result is `norm(x) * silu(gate)`. It cannot go with `residual`.
+        gate_first: `norm(x * silu(gate))` instead, as Mamba-2 does.
+        group_size: each run of this many channels has its own rms. The weight is still `[width]`.
     """
     return (_traceable() if compiling() else _native).rms_norm(
         x,
         weight,
         eps=eps,
         residual=residual,
+        gate=gate,
+        gate_first=gate_first,
+        group_size=group_size,
         divide=divide,
         round_before_weight=round_before_weight,
         unit_offset=unit_offset,

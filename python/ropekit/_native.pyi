@@ -47,7 +47,10 @@ def rope_backward(*named: tuple[Any, ...], guard: bool, **more: Any) -> Any:
     """
 
 def rms_norm_backward(*named: tuple[Any, ...], guard: bool, **more: Any) -> Any:
-    """Returns the gradients of x (with a residual: of the sum, which x then is) and the weight."""
+    """Returns the gradients of x (with a residual: of the sum, which x then is) and the weight.
+
+    If `gate` is among the arguments, its gradient comes third, laid out as x's.
+    """
 
 def run_op(
     name: str, inputs: tuple[Any, ...], attributes: tuple[Any, ...], outputs: int, guard: bool, /

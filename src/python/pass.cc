@@ -75,22 +75,36 @@ nb::object rope_append(const Arguments& arguments, bool guard) {
   return q_out.object;
 }
 
+// The operators of the plain norm have none of these arguments.
+rk_gating read_gating(Call& call, const Arguments& arguments) {
+  const Argument group_size = arguments.optional("group_size"_name);
+  const rk_gating gating{.gate = call.read(arguments.optional("gate"_name)),
+                         .group_size = group_size.value.is_none() ? 0 : group_size.integer(),
+                         .gate_first = arguments.optional("gate_first"_name).flag() ? 1 : 0};
+  if (!group_size.value.is_none() && gating.group_size < 1) {
+    raise(PyExc_ValueError, "group_size must be positive or None, got ", gating.group_size);
+  }
+  return gating;
+}
+
 nb::object rms_norm(const Arguments& arguments, bool guard) {
   Call call(guard);
   const bool inplace = arguments["inplace"_name].flag();
   const auto x = Operand::required(call, arguments["x"_name], inplace);
   const Operand residual(call, arguments.optional("residual"_name), inplace);
   const rk_norm norm = read_row_norm(call, arguments);
+  const rk_gating gating = read_gating(call, arguments);
   if (call.declined()) return not_implemented();
 
   const Output out = x.output(call);
   const Output sum = residual.output(call);
-  const rk_rms_norm_args args{.x = x.tensor(),
-                              .out = out.tensor,
-                              .norm = norm,
-                              .residual = residual.tensor(),
-                              .sum = sum.tensor};
-  call.run([&](const rk_context* context) { return rk_rms_norm(&args, context); });
+  const rk_gated_rms_norm_args args{.rms_norm = {.x = x.tensor(),
+                                                 .out = out.tensor,
+                                                 .norm = norm,
+                                                 .residual = residual.tensor(),
+                                                 .sum = sum.tensor},
+                                    .gating = gating};
+  call.run([&](const rk_context* context) { return rk_gated_rms_norm(&args, context); });
   if (residual.tensor() == nullptr) return out.object;
   return nb::make_tuple(out.object, sum.object);
 }
@@ -139,20 +153,25 @@ nb::object rope_backward(const Arguments& arguments, bool guard) {
 
 nb::object rms_norm_backward(const Arguments& arguments, bool guard) {
   Call call(guard);
-  rk_rms_norm_backward_args args{
-      .x = call.read_required(arguments["x"_name]),
-      .norm = read_row_norm(call, arguments),
-      .gradient = {.upstream = call.read_required(arguments["upstream"_name])},
-      .upstream_sum = call.read(arguments["upstream_sum"_name])};
+  rk_gated_rms_norm_backward_args gated{};
+  rk_rms_norm_backward_args& args = gated.rms_norm;
+  args = {.x = call.read_required(arguments["x"_name]),
+          .norm = read_row_norm(call, arguments),
+          .gradient = {.upstream = call.read_required(arguments["upstream"_name])},
+          .upstream_sum = call.read(arguments["upstream_sum"_name])};
+  gated.gating = read_gating(call, arguments);
   if (call.declined()) return not_implemented();
 
   const bool weight = arguments["weight_gradient"_name].flag();
   const Output dx = call.empty_like(args.x);
   const Output dweight = call.empty_like(weight ? args.norm.weight : nullptr);
+  const Output dgate = call.empty_like(gated.gating.gate != nullptr ? args.x : nullptr);
+  gated.gate_gradient = dgate.tensor;
   args.gradient.input = dx.tensor;
   args.gradient.weight = dweight.tensor;
-  run_backward(call, rk_rms_norm_backward, args);
-  return nb::make_tuple(dx.object, dweight.object);
+  run_backward(call, rk_gated_rms_norm_backward, gated);
+  if (!arguments.find("gate"_name).is_valid()) return nb::make_tuple(dx.object, dweight.object);
+  return nb::make_tuple(dx.object, dweight.object, dgate.object);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Inputs, and the mathematics in plain differentiable PyTorch."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ropekit as rk
 
@@ -37,3 +38,25 @@ def gradients(outputs, inputs):
     generator = torch.Generator().manual_seed(7)
     upstream = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
     return torch.autograd.grad(outputs, inputs, upstream)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "ropekit":
+            self.calls.append((function, args))
+        return function(*args, **(kwargs or {}))
+
+    def opcheck(self):
+        for function, arguments in self.calls:
+            differentiable = "backward" not in function.name()
+            arguments = [
+                x.detach().requires_grad_(x.requires_grad and differentiable)
+                if isinstance(x, torch.Tensor)
+                else x
+                for x in arguments
+            ]
+            torch.library.opcheck(function, tuple(arguments))

@@ -106,6 +106,19 @@ def check_rms_norm(mesh):
     ]
     assert_close(whole(compiled(*sharded)), list(norm(*inputs)), **EXACT)
 
+    def gated(x, gate, weight):
+        return [rk.rms_norm(x, weight, gate=gate, gate_first=True, group_size=8)]
+
+    for axis in range(3):
+        compare(mesh, gated, inputs, (Shard(axis), Shard(axis), Replicate()), gathers=axis == 2)
+    compare(mesh, gated, inputs, (Shard(1), None, None))
+
+    x = shard(inputs[0].detach(), mesh, Shard(1))
+    for residual, error in (x, ValueError), (inputs[1].detach(), TypeError):
+        with pytest.raises(error, match="written"):
+            rk.rms_norm(x, None, residual=residual, inplace=True)
+    assert_close(x.full_tensor(), inputs[0].detach(), **EXACT)
+
 
 def check_append(mesh):
     q, k, v = (random(5, heads, 16) for heads in (4, 2, 2))

@@ -7,10 +7,9 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ropekit as rk
-from tests.pytorch.cases import gradients, make_table, random
+from tests.pytorch.cases import Recorder, gradients, make_table, random
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -19,17 +18,6 @@ EXACT = {"rtol": 0, "atol": 0}
 def _fresh():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "ropekit":
-            self.calls.append((function, args))
-        return function(*args, **(kwargs or {}))
 
 
 class Layer(torch.nn.Module):
@@ -84,15 +72,7 @@ def test_every_operator_passes_opcheck(device):
         "rope", "rope_", "rope_append", "rope_append_", "rope_backward",
         "rms_norm", "add_rms_norm", "rms_norm_", "rms_norm_backward",
     }  # fmt: skip
-    for function, arguments in recorder.calls:
-        differentiable = "backward" not in function.name()
-        arguments = [
-            x.detach().requires_grad_(x.requires_grad and differentiable)
-            if isinstance(x, torch.Tensor)
-            else x
-            for x in arguments
-        ]
-        torch.library.opcheck(function, tuple(arguments))
+    recorder.opcheck()
 
 
 def test_plain_eager_calls_skip_the_dispatcher(device):

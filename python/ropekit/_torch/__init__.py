@@ -123,8 +123,11 @@ def _rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False)
         overwrite = None if sharded else lambda: _rms_norm(tensors, options, inplace=True)
         if residual is not None:
             return write_back((x, residual), _rms_norm(tensors, options), overwrite)
-        # With no sum to keep, the backward pass needs x as it was.
-        return write_back((x,), [_rms_norm(tensors._replace(x=x.clone()), options)], overwrite)[0]
+        # With no sum to keep, the backward pass needs x as it was. A gate is often a slice of the
+        # same projection, and autograd would take it for changed too.
+        gate = None if tensors.gate is None else tensors.gate.clone()
+        result = _rms_norm(tensors._replace(x=x.clone(), gate=gate), options)
+        return write_back((x,), (result,), overwrite)[0]
     if sharded:
         from ropekit._torch import dtensor
 
@@ -140,6 +143,9 @@ def rms_norm(
     *,
     eps: float,
     residual: Maybe,
+    gate: Maybe,
+    gate_first: bool,
+    group_size: int | None,
     divide: bool,
     round_before_weight: bool,
     unit_offset: bool,
@@ -150,5 +156,7 @@ def rms_norm(
         flag("divide", divide),
         flag("round_before_weight", round_before_weight),
         flag("unit_offset", unit_offset),
+        flag("gate_first", gate_first),
+        group_size,
     )
-    return _rms_norm(NormTensors(x, residual, weight), options, flag("inplace", inplace))
+    return _rms_norm(NormTensors(x, residual, weight, gate), options, flag("inplace", inplace))

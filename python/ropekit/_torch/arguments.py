@@ -67,6 +67,7 @@ class NormTensors(NamedTuple):
     x: Any
     residual: Any
     weight: Any
+    gate: Any = None
 
 
 class NormOptions(NamedTuple):
@@ -74,6 +75,8 @@ class NormOptions(NamedTuple):
     divide: bool
     round_before_weight: bool
     unit_offset: bool
+    gate_first: bool = False
+    group_size: int | None = None
 
 
 def flag(name: str, value: object) -> bool:

@@ -80,13 +80,18 @@ def _only_needed(gradients: Any, needed: tuple[bool, ...]) -> tuple[Maybe, ...]:
 
 def call_rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False) -> Any:
     """Runs the operator that fits the arguments."""
-    x, residual, weight = tensors
+    x, residual, weight, gate = tensors
+    ops = torch.ops.ropekit
+    gated = gate is not None or options.group_size is not None
+    rest = weight, options.eps, options.divide, options.round_before_weight, options.unit_offset
+    gating = (gate, options.gate_first, options.group_size) if gated else ()
     if inplace:
-        torch.ops.ropekit.rms_norm_.default(x, residual, weight, *options)
+        (ops.gated_rms_norm_ if gated else ops.rms_norm_).default(x, residual, *rest, *gating)
         return x if residual is None else (x, residual)
     if residual is None:
-        return torch.ops.ropekit.rms_norm.default(x, weight, *options)
-    return torch.ops.ropekit.add_rms_norm.default(x, residual, weight, *options)
+        return (ops.gated_rms_norm if gated else ops.rms_norm).default(x, *rest, *gating)
+    operator = ops.gated_add_rms_norm if gated else ops.add_rms_norm
+    return operator.default(x, residual, *rest, *gating)
 
 
 class RmsNorm(torch.autograd.Function):
@@ -101,7 +106,8 @@ class RmsNorm(torch.autograd.Function):
         ctx.options = options
         ctx.set_materialize_grads(False)
         # The sum stands for both x and the residual, at half their size.
-        ctx.save_for_backward(tensors.x if tensors.residual is None else result[1], tensors.weight)
+        normalised = tensors.x if tensors.residual is None else result[1]
+        ctx.save_for_backward(normalised, tensors.weight, tensors.gate)
         return result
 
     @staticmethod
@@ -109,10 +115,7 @@ class RmsNorm(torch.autograd.Function):
         options, needed = ctx.options, _needed(NormTensors, ctx)
         if upstream is None:
             return _only_needed(NormTensors(upstream_sum, upstream_sum, None), needed)
-        x, weight = ctx.saved_tensors
-        if x.ndim > 4:  # the kernel follows at most three leading strides
-            x, upstream = x.contiguous(), upstream.contiguous()
-            upstream_sum = None if upstream_sum is None else upstream_sum.contiguous()
+        x, weight, gate = ctx.saved_tensors
         arguments = {
             "upstream": upstream,
             "upstream_sum": upstream_sum,
@@ -122,13 +125,20 @@ class RmsNorm(torch.autograd.Function):
             "unit_offset": options.unit_offset,
             "weight_gradient": needed.weight,
         }
+        gated = gate is not None or options.group_size is not None
+        if gated:
+            arguments.update(
+                gate=gate, gate_first=options.gate_first, group_size=options.group_size
+            )
         gradients = NotImplemented
         if not is_dynamo_compiling():
             gradients = _native.rms_norm_backward(**arguments, guard=True)
         if gradients is NotImplemented:
-            gradients = torch.ops.ropekit.rms_norm_backward.default(*arguments.values())
-        dx, dweight = gradients
-        return _only_needed(NormTensors(dx, dx, dweight), needed)
+            ops = torch.ops.ropekit
+            operator = ops.gated_rms_norm_backward if gated else ops.rms_norm_backward
+            gradients = operator.default(*arguments.values())
+        dx, *others = gradients
+        return _only_needed(NormTensors(dx, dx, *others), needed)
 
 
 class FirstOrderOnly(torch.autograd.Function):

@@ -184,6 +184,7 @@ def rms_norm(run: Callable[..., Any], tensors: NormTensors, options: NormOptions
         x=split.local(x, split.axes),
         residual=split.local(tensors.residual, split.axes),
         weight=split.local(tensors.weight, "."),
+        gate=split.local(tensors.gate, split.axes),
     )
     result = run(local, options)
     if tensors.residual is None:

@@ -25,6 +25,11 @@ _APPEND = (
     "Tensor? k_scale, Tensor? v_scale, float v_eps, int v_form, str layout"
 )
 _NORM = "Tensor? weight, float eps, bool divide, bool round_before_weight, bool unit_offset"
+_NORM_BACKWARD = (
+    "Tensor upstream, Tensor? upstream_sum, Tensor x, Tensor? weight, float eps, "
+    "bool unit_offset, bool weight_gradient"
+)
+_GATING = "Tensor? gate, bool gate_first, int? group_size"
 
 
 def _like(*tensors: Maybe) -> tuple[Maybe, ...]:
@@ -77,23 +82,32 @@ define(
     _fake_rope_backward,
     _first_order_only("rope_backward"),
 )
+for _prefix, _norm in ("", _NORM), ("gated_", f"{_NORM}, {_GATING}"):
+    define(
+        f"{_prefix}rms_norm(Tensor x, {_norm}) -> Tensor",
+        _native.flat_rms_norm,
+        lambda a: torch.empty_like(a.x),
+        _differentiate_norm,
+    )
+    define(
+        f"{_prefix}add_rms_norm(Tensor x, Tensor residual, {_norm}) -> (Tensor, Tensor)",
+        _native.flat_rms_norm,
+        lambda a: _like(a.x, a.residual),
+        _differentiate_norm,
+    )
+    define(
+        f"{_prefix}rms_norm_(Tensor(a!) x, Tensor(b!)? residual, {_norm}) -> ()",
+        _native.flat_rms_norm,
+    )
 define(
-    f"rms_norm(Tensor x, {_NORM}) -> Tensor",
-    _native.flat_rms_norm,
-    lambda a: torch.empty_like(a.x),
-    _differentiate_norm,
-)
-define(
-    f"add_rms_norm(Tensor x, Tensor residual, {_NORM}) -> (Tensor, Tensor)",
-    _native.flat_rms_norm,
-    lambda a: _like(a.x, a.residual),
-    _differentiate_norm,
-)
-define(f"rms_norm_(Tensor(a!) x, Tensor(b!)? residual, {_NORM}) -> ()", _native.flat_rms_norm)
-define(
-    "rms_norm_backward(Tensor upstream, Tensor? upstream_sum, Tensor x, Tensor? weight, float eps, "
-    "bool unit_offset, bool weight_gradient) -> (Tensor, Tensor)",
+    f"rms_norm_backward({_NORM_BACKWARD}) -> (Tensor, Tensor)",
     _native.rms_norm_backward,
     lambda a: _like(a.x, a.weight if a.weight_gradient else None),
     _first_order_only("rms_norm_backward"),
+)
+define(
+    f"gated_rms_norm_backward({_NORM_BACKWARD}, {_GATING}) -> (Tensor, Tensor, Tensor)",
+    _native.rms_norm_backward,
+    lambda a: _like(a.x, a.weight if a.weight_gradient else None, None if a.gate is None else a.x),
+    _first_order_only("gated_rms_norm_backward"),
 )

@@ -158,6 +158,17 @@ def test_a_refused_in_place_call_with_gradients_changes_nothing(device, kind, fu
     assert_close((first.detach(), second.detach(), first._version), before, **EXACT)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_negated_view_is_read_rightly_and_never_written(device, grad):
+    x = random(3, 8, device=device, grad=grad) * 1
+    negated = torch.complex(x, x).conj().imag
+    assert_close(rk.rms_norm(x, negated[0]), rk.rms_norm(x, -x[0]), **EXACT)
+    before = x.detach().clone()
+    with pytest.raises(ValueError, match="residual must be writable, got a negated view"):
+        rk.rms_norm(x, None, residual=negated, inplace=True)
+    assert_close((x.detach(), negated.detach()), (before, -before), **EXACT)
+
+
 def test_a_weight_inside_the_tensor_written_is_refused_with_gradients(device):
     x = random(3, 8, device=device, grad=True) * 1
     with pytest.raises(ValueError, match="overlap"):

@@ -95,4 +95,7 @@ def define(
 
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd_kernel, "Autograd")
+    # The native module reads negated views itself, and refuses to write one. Torch's fallback would
+    # write first and fail afterwards.
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(operator, fake_kernel, lib=_LIBRARY)

@@ -167,7 +167,7 @@ def run(shape: Shape, lengths: Sequence[int], device: str) -> bool:
         right += [_run_cpu(shape, n, dtype) for dtype in ("float32", "float16") for n in lengths]
         rk.set_num_threads(0)
     if gpu is not None:
-        _heading(f"GPU: {gpu}, in a CUDA graph", "PyTorch")
+        _heading(f"GPU: {gpu}, back to back in a CUDA graph", "PyTorch")
         right += [_run_gpu(shape, n, "float16") for n in lengths]
     elif reason:
         print(f"\nGPU: not used: {reason}.")

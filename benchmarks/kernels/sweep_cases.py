@@ -99,6 +99,11 @@ HIDDEN_CHANGES: dict[str, dict[str, Any]] = {
     "backward with residual": {"backward": True, "residual": True},
 }
 BACKWARD_WIDTHS = (128, 1024, 1152, 12_288, 16_384)
+GATED = {
+    "last, 32 heads of 128 (Qwen3-Next)": Hidden(128, heads=32, gate="last"),
+    "first, 5120 (Mamba-2 2.7B)": Hidden(5120, gate="first"),
+    "first, 8 groups of 1024 (Nemotron-H 8B)": Hidden(8192, gate="first", group_size=1024),
+}
 # A layer's first numbers are its query heads, its key/value heads and their width.
 MODELS: dict[str, Layer | Hidden] = {
     "Qwen3-235B-A22B, append": Layer(64, 4),
@@ -111,7 +116,7 @@ MODELS: dict[str, Layer | Hidden] = {
     "MiMo-V2-Flash, append": Layer(64, 4, 192, v_width=128, rotated=64, norm=None),
     "Pythia 2.8B, append": Layer(32, 32, 80, rotated=20, norm=None, dtype=torch.float16),
     "GPT-J, append": Layer(16, 16, 256, rotated=64, norm=None, pairing="interleaved"),
-    "Qwen2.5-VL vision, rotate": replace(ROTATE, **VISION | {"width": 80}),
+    "Qwen2.5-VL vision, rotate": replace(replace(ROTATE, **VISION), width=80),
     "Wan 2.1 14B, rope": Layer(40, 40, norm=ACROSS, cache=None, layout="dense", **DIFFUSION),
     "OLMo 2 13B, rope backward": Layer(40, 40, norm=ACROSS, cache=None, backward=True),
     "gpt-oss, rms_norm with residual": Hidden(2880, residual=True),
@@ -130,5 +135,7 @@ WORKLOADS: dict[str, Layer | Hidden] = {
     **_family("rms_norm 4096", Hidden(), HIDDEN_CHANGES),
     **{f"rms_norm {w}": Hidden(w) for w in (128, 576, 1024, 1152, 2560, 7168, 16_384, 40_000)},
     **{f"rms_norm {w}, backward": Hidden(w, backward=True) for w in BACKWARD_WIDTHS},
+    **{f"gated {name}": case for name, case in GATED.items()},
+    **{f"gated {name}, backward": replace(case, backward=True) for name, case in GATED.items()},
     **{f"model {name}": workload for name, workload in MODELS.items()},
 }

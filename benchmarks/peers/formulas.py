@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from ropekit import Norm
 
@@ -137,3 +138,40 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
     total = x if residual is None else x + residual
     result = torch.nn.functional.rms_norm(total, weight.shape, weight, eps)
     return result if residual is None else (result, total)
+
+
+@dataclass
+class GatedNorm:
+    weight: Tensor
+    eps: float
+    gate_first: bool
+    group_size: int
+
+    def groups(self, x: Tensor, gate: Tensor) -> Tensor:
+        """What is normalised, in fp32, with a group on the last axis."""
+        gated = x * silu(gate.float()) if self.gate_first else x.float()
+        groups: Tensor = gated.unflatten(-1, (-1, self.group_size))
+        return groups
+
+
+def gated_norm(x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+    result = normalise(norm.groups(x, gate), Norm(eps=norm.eps)).flatten(-2) * norm.weight
+    return (result if norm.gate_first else result * silu(gate.float())).to(x.dtype)
+
+
+def gated_norm_backward(
+    upstream: Tensor, x: Tensor, gate: Tensor, inverse: Tensor, norm: GatedNorm
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the weight and the gate."""
+    sigmoid = gate.float().sigmoid()
+    factor, slope = gate * sigmoid, sigmoid * (1 + gate * (1 - sigmoid))
+    unit = norm.groups(x, gate) * inverse
+    inner = upstream.float() if norm.gate_first else upstream * factor
+    weighted = (inner * norm.weight).view_as(unit)
+    dx = ((weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse).flatten(-2)
+    dweight = (inner * unit.flatten(-2)).flatten(0, -2).sum(0)
+    if norm.gate_first:
+        dx, dgate = dx * factor, dx * x * slope
+    else:
+        dgate = unit.flatten(-2) * norm.weight * upstream * slope
+    return dx.to(x.dtype), dweight.to(x.dtype), dgate.to(x.dtype)

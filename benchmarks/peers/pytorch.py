@@ -60,7 +60,19 @@ def _layer(buffers: LayerBuffers) -> partial[Any]:
     return partial(formulas.rope_append, inputs, norms, rotation, destinations(buffers))
 
 
+def _gated(buffers: HiddenBuffers) -> partial[Any]:
+    hidden, x, gate = buffers.hidden, buffers.x, buffers.gate
+    first, group_size = hidden.gate == "first", hidden.group_size or hidden.width
+    norm = formulas.GatedNorm(buffers.weight, EPS, first, group_size)
+    if not hidden.backward:
+        return partial(formulas.gated_norm, x, gate, norm)
+    inverse = formulas.inverse_rms(norm.groups(x, gate), Norm(eps=EPS))
+    return partial(formulas.gated_norm_backward, buffers.upstream, x, gate, inverse, norm)
+
+
 def _hidden(buffers: HiddenBuffers) -> partial[Any]:
+    if buffers.hidden.gate:
+        return _gated(buffers)
     if not buffers.hidden.backward:
         return partial(formulas.rms_norm, buffers.x, buffers.weight, EPS, buffers.residual)
     norm = Norm(buffers.weight, EPS)
@@ -89,7 +101,8 @@ def _fused_norm_backward(buffers: HiddenBuffers) -> Call:
 
 
 def eager(buffers: Buffers) -> Call:
-    if isinstance(buffers, HiddenBuffers) and buffers.hidden.backward and buffers.x.is_cuda:
+    on_gpu = buffers.device == "cuda"
+    if on_gpu and buffers.backward and isinstance(buffers, HiddenBuffers) and buffers.gate is None:
         return _fused_norm_backward(buffers)
     return _statement(buffers)
 

@@ -38,7 +38,7 @@ def contender(
         if buffers.backward or buffers.fresh[0].dtype == torch.float32:
             return None
         if isinstance(buffers, HiddenBuffers):
-            return None if buffers.hidden.unaligned else on_hidden(buffers)
+            return None if buffers.hidden.unaligned or buffers.hidden.gate else on_hidden(buffers)
         assert isinstance(buffers, LayerBuffers)
         layer = buffers.layer
         # They work in place, which would leave out the copy of the channels that do not rotate.

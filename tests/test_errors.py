@@ -210,6 +210,9 @@ APPEND_VALUE_ERRORS = {
     "slots is required, unless each token has one position": lambda a: (
         dense_cache(a, slots=None) | table(a, 5, 8) | {"positions": None}
     ),
+    "slots is required with cu_seqlens of 2 sequences": lambda a: (
+        dense_cache(a, slots=None) | positions(cu_seqlens=a.positions.new_tensor([0, 2, 5]))
+    ),
     "slots must have one entry for each token of [1, 5], got [4]": lambda a: cache(
         a, slots=a.index(4)
     ),

@@ -25,6 +25,7 @@ typedef enum rk_attribute_type {
   RK_ATTRIBUTE_INTS = 2
 } rk_attribute_type;
 
+/* A value in another field than `type` names is an error, where the named one is 0. */
 typedef struct rk_attribute {
   const char* name;
   int32_t type;  /* rk_attribute_type: which of the fields below holds the value */

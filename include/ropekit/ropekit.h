@@ -161,7 +161,8 @@ typedef enum rk_cache_layout {
 typedef struct rk_cache {
   const DLTensor* k; /* of the tensors' dtype, or float8_e4m3fn */
   const DLTensor* v;
-  /* Shaped like position ids; -1 marks padding. A dense cache may leave it out: slot = position. */
+  /* Shaped like position ids; -1 marks padding. A dense cache may leave it out, unless cu_seqlens
+   * packs several sequences: slot = position. In host memory, a slot that repeats is an error. */
   const DLTensor* slots;
   const DLTensor* k_scale; /* for fp8, which stores value / scale: fp32, one value or [heads] */
   const DLTensor* v_scale;

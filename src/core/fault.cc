@@ -1,5 +1,9 @@
 #include "core/fault.h"
 
+#include <bit>
+#include <cmath>
+#include <vector>
+
 #include "core/error.h"
 
 namespace rk {
@@ -15,14 +19,67 @@ void require_rising(const Positions& positions) {
   }
 }
 
-template <bool kPlain>
-void scan(const Pass& pass) {
+// By its bits, since the host may be flushing subnormals.
+void require_usable_scale(const Operand& operand, const char* name) {
+  const View& scales = operand.scale;
+  for (int64_t head = 0; head < (scales.head == 0 ? 1 : operand.heads); ++head) {
+    const float scale = static_cast<const float*>(scales.data)[head * scales.head];
+    require(std::isfinite(scale) && std::bit_cast<uint32_t>(scale) << 1 != 0, name,
+            " must be finite and not 0, got ", scale, " for head ", head);
+  }
+}
+
+// Calls body(index, token) for each token, counting on across the batch.
+template <bool kPlain, typename Body>
+void for_each_token(const Pass& pass, const Body& body) {
   for (int64_t b = 0; b < pass.batch; ++b) {
     for (int64_t s = 0; s < pass.tokens; ++s) {
-      const Token token = locate<kPlain>(pass, b, s, read_token(pass, b, s));
-      if (token.action == Action::kPoison) raise_fault(token.fault, (b * pass.tokens) + s);
+      body((b * pass.tokens) + s, locate<kPlain>(pass, b, s, read_token(pass, b, s)));
     }
   }
+}
+
+// The token's row, counted through the whole cache.
+int64_t cache_row(const Pass& pass, const Token& token) {
+  return (int64_t{token.block} * pass.slots.block_size) + token.slot;
+}
+
+// With open addressing in one array. Sorting, or a set that allocates each entry, would take a good
+// part of the time that many threads need for the call itself.
+template <bool kPlain>
+void reject_repeated_slots(const Pass& pass) {
+  struct Entry {
+    int64_t row = -1;
+    int64_t token = 0;
+  };
+  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  std::vector<Entry> seen(std::bit_ceil(static_cast<size_t>(2 * pass.batch * pass.tokens)));
+  const int shift = 64 - std::countr_zero(seen.size());
+  for_each_token<kPlain>(pass, [&](int64_t index, const Token& token) {
+    if (!token.cached) return;
+    const int64_t row = cache_row(pass, token);
+    size_t at = (row * kGoldenRatio) >> shift;
+    for (; seen[at].row >= 0; at = (at + 1) & (seen.size() - 1)) {
+      require(seen[at].row != row, "tokens ", seen[at].token, " and ", index, " both have slot ",
+              pass.slots.dense ? token.slot : row, pass.slots.ids ? "" : ", their position",
+              ": give each token a slot of its own, or -1 if it is padding");
+    }
+    seen[at] = {row, index};
+  });
+}
+
+template <bool kPlain>
+void scan(const Pass& pass) {
+  bool rising = true;  // as in most prefills, and then no slot repeats
+  int64_t last = -1;
+  for_each_token<kPlain>(pass, [&](int64_t index, const Token& token) {
+    if (token.action == Action::kPoison) raise_fault(token.fault, index);
+    if (!token.cached) return;
+    const int64_t row = cache_row(pass, token);
+    rising = rising && row > last;
+    last = row;
+  });
+  if (!rising) reject_repeated_slots<kPlain>(pass);
 }
 
 }  // namespace
@@ -45,6 +102,8 @@ void raise_fault(const Fault& fault, int64_t token, const char* prefix) {
 }
 
 void reject_faults(const Pass& pass) {
+  if (pass.operands[1].scale) require_usable_scale(pass.operands[1], "k_scale");
+  if (pass.operands[2].scale) require_usable_scale(pass.operands[2], "v_scale");
   const Positions& positions = pass.positions;
   if (positions.source == PositionSource::kPacked) require_rising(positions);
   if (!pass.slots.used && (positions.source == PositionSource::kTableRows || positions.keep_bad)) {

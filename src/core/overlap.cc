@@ -291,7 +291,7 @@ void reject_overlap(const Pass& pass, const OuterAxes& outer) {
   check_pass<kMaxRank>(pass, outer);
 }
 
-void reject_overlap(const Backward& backward) {
+void reject_overlap(const Backward& backward, const rk_workspace& workspace) {
   const Pass& pass = backward.pass;
   Regions<kPassRank> regions;
   add_inputs(regions, pass);
@@ -307,6 +307,8 @@ void reject_overlap(const Backward& backward) {
   regions.read("the sum's gradient", backward.upstream_sum, sizes);
   regions.read("the gate", pass.extras.gate, sizes);
   regions.write("the gate's gradient", backward.gate_gradient, sizes);
+  const View bytes = {.data = workspace.data, .channel = 1, .dtype = DType::kBool};
+  regions.write("the workspace", bytes, {1, 1, 1, static_cast<int64_t>(workspace.bytes)});
   regions.check();
 }
 

@@ -78,13 +78,13 @@ void submit(const Backward& backward, const Device& device, void* workspace) {
 
 void run(const Backward& backward, const Device& device, rk_workspace* workspace) {
   const Backend& backend = device.backend;
-  reject_overlap(backward);
   require_runnable(backward.pass, device);
   Steps steps = compose(backward, backend);
 
   const size_t needed =
       std::max(backend.workspace_bytes(steps.fused), backend.workspace_bytes(steps.separate));
   void* scratch = workspace != nullptr ? workspace->data : nullptr;
+  reject_overlap(backward, {scratch, needed});
   if (needed > 0) {
     require(workspace != nullptr, "weight gradients on a GPU need a workspace");
     if (scratch == nullptr) {

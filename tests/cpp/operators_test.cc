@@ -49,6 +49,51 @@ TEST(Operators, WorkInPlaceAndTakeAnIntegerForAFloat) {
   EXPECT_EQ(x.values, (std::vector{1.5F, -1.5F}));
 }
 
+TEST(Operators, RefuseAValueThatIsNotOfTheAttributesType) {
+  Host<float> x{kFloat, {2}, {3, -3}};
+  Host<float> scale{kFloat, {}, {2}};
+  const int64_t axis = -1;
+  const auto refuses = [&](const rk_attribute& attribute, const char* message) {
+    return run("rms_normalization", {x.get(), scale.get()}, {attribute}, x.get()) ==
+               RK_INVALID_TYPE &&
+           failed_with(message);
+  };
+  EXPECT_TRUE(
+      refuses({.name = "epsilon", .f = 1e-6}, "in .f, so its .type must be RK_ATTRIBUTE_FLOAT"));
+  EXPECT_TRUE(refuses({.name = "epsilon", .type = RK_ATTRIBUTE_FLOAT, .i = 7}, "in .i,"));
+  EXPECT_TRUE(refuses({.name = "axis", .f = -1}, "in .f,"));
+  EXPECT_TRUE(refuses({.name = "axis", .count = 1, .ints = &axis}, "in .ints,"));
+  EXPECT_EQ(x.values, (std::vector{3.0F, -3.0F}));
+}
+
+TEST(Operators, RefuseAMeanThatOverlapsAnInput) {
+  Host<float> x{kFloat, {1, 1}, {3}};
+  Host<float> y = x;
+  Host<float> gamma{kFloat, {1}, {2}};
+  const DLTensor* inputs[] = {x.get(), x.get(), gamma.get()};
+  const DLTensor* outputs[] = {y.get(), x.get()};
+  const rk_op_args args{"skip_simplified_layer_normalization", inputs, 3, nullptr, 0, 0b11};
+  const auto give = [](void* user, int32_t index, DLDataType, int32_t, const int64_t*) {
+    return static_cast<const DLTensor**>(user)[index];
+  };
+  EXPECT_EQ(rk_op_run(&args, give, static_cast<void*>(outputs), nullptr), RK_INVALID_VALUE);
+  EXPECT_TRUE(failed_with("mean overlaps x"));
+  EXPECT_EQ(x.values, y.values);
+}
+
+TEST(Operators, RotaryStrideRefusesACopyOverItsPositions) {
+  Host<uint16_t> x{kHalf, {1, 1, 1, 4}, {7, 7, 7, 7}};
+  Host<uint16_t> table{kHalf, {1, 2}, {0, 0}};
+  Host<uint16_t> y{kHalf, x.shape, {0, 0, 0, 0}};
+  int64_t one = 1;
+  const DLTensor past{y.values.data(), {kDLCPU, 0}, 1, kInt, &one};  // where nothing is rotated
+  EXPECT_EQ(run("rotary_stride", {x.get(), table.get(), table.get(), nullptr, &past},
+                {{.name = "rotary_dim", .i = 2}}, y.get()),
+            RK_INVALID_VALUE);
+  EXPECT_TRUE(failed_with("y overlaps past_lengths"));
+  EXPECT_EQ(y.values, (std::vector<uint16_t>{0, 0, 0, 0}));
+}
+
 TEST(Operators, RotaryStrideWithoutOutReturnsACopy) {
   constexpr uint16_t kOne = 0x3C00, kTwo = 0x4000, kMinusTwo = 0xC000;
   Host<uint16_t> x{kHalf, {1, 1, 1, 3}, {7, kOne, kTwo}};

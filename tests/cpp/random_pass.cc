@@ -118,7 +118,7 @@ rk_cache make_cache(Scene& scene, const Layer& layer, bool slots_optional) {
   const bool fp8 = scene.maybe();
   const auto scale = [&]() -> const DLTensor* {
     if (fp8 == scene.fault()) return nullptr;
-    return scene.input(kFloat32, {scene.maybe() ? layer.kv_heads : 1});
+    return scene.filled(kFloat32, {scene.maybe() ? layer.kv_heads : 1}, 2);
   };
   const int64_t capacity = dense ? layer.rows : kBlocks * kBlockSize;
   return {.k = scene.output(fp8 ? kFloat8E4M3 : layer.dtype, shape),

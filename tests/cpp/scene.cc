@@ -219,9 +219,10 @@ const DLTensor* Scene::indices(Sizes shape, int64_t limit, int64_t first, int64_
   return finish(entry);
 }
 
-const DLTensor* Scene::scalar(DLDataType dtype, int64_t value) {
-  Entry& entry = make(dtype, maybe() ? Sizes{} : Sizes{1}, true);
-  if (entry.addressable && element_count(entry.shape) > 0) store(entry, 0, integer(value));
+const DLTensor* Scene::filled(DLDataType dtype, Sizes shape, int64_t value) {
+  Entry& entry = make(dtype, std::move(shape), true);
+  const double count = entry.addressable ? std::min(element_count(entry.shape), 4096.0) : 0;
+  for (int64_t i = 0; i < static_cast<int64_t>(count); ++i) store(entry, i, integer(value));
   return finish(entry);
 }
 

@@ -40,7 +40,10 @@ class Scene {
   const DLTensor* output_or(const DLTensor* input, DLDataType dtype, Sizes shape);
   // Element i holds first + i * step, modulo `limit`.
   const DLTensor* indices(Sizes shape, int64_t limit, int64_t first, int64_t step = 1);
-  const DLTensor* scalar(DLDataType dtype, int64_t value);
+  const DLTensor* filled(DLDataType dtype, Sizes shape, int64_t value);
+  const DLTensor* scalar(DLDataType dtype, int64_t value) {
+    return filled(dtype, Sizes(between(0, 1), 1), value);
+  }
   // Never wrong. Null if it is too large.
   const DLTensor* allocate(DLDataType dtype, Sizes shape);
 

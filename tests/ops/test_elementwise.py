@@ -70,7 +70,7 @@ FLOAT_RANGES = [(0, 1000, 0.1), (5, -7.3, -0.37), (1, 1, 1), (3, 1, 1), (0, 5, 7
 def check_float_range(device, dtype, values):
     inputs = scalars(dtype, *values)
     start, limit, delta = (value.astype(FP64 if dtype == FP64 else FP32) for value in inputs)
-    steps = np.arange(max(int(np.ceil((limit - start) / delta)), 0)).astype(start.dtype)
+    steps = np.arange(np.ceil((float(limit) - float(start)) / float(delta))).astype(start.dtype)
     assert_same_bits(run("range", device, *inputs), (start + steps * delta).astype(dtype))
 
 
@@ -84,6 +84,19 @@ def test_range_of_floats(device, dtype, values):
 def test_range_on_every_instruction_set(cpu_target, dtype):
     for values in FLOAT_RANGES:
         check_float_range("cpu", dtype, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "count"), [((0, 0.3, 0.1), 4), ((0, -0.3, -0.1), 4), ((-1e-9, 3, 1), 4)]
+)
+def test_range_counts_in_double(device, values, count):
+    """In float32 each of these quotients would be exactly 3."""
+    assert len(run("range", device, *scalars(FP32, *values))) == count
+
+
+def test_range_takes_one_value_of_any_rank(device):
+    start, limit, delta = np.int32([[2]]), np.int32([[[9]]]), np.array(3, np.int32)
+    assert run("range", device, start, limit, delta).tolist() == [2, 5, 8]
 
 
 def test_range_is_not_a_running_sum(device):

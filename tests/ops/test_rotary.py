@@ -38,6 +38,16 @@ def test_rotary_embedding(device, dtype, layout, interleaved, width, dim):
     assert_same_bits(flat, rank3(expected))
 
 
+@each_layout
+@pytest.mark.parametrize(("batch", "tokens"), [(2, 5), (1, 5), (3, 1), (1, 1), (2, 0)])
+def test_batch_and_tokens_may_be_one_axis(device, layout, batch, tokens):
+    x, ids = normal((batch, 3, tokens, 64), FP16), positions((batch, tokens), ROWS)
+    cos, sin = tables((ROWS, 32), FP16)
+    expected, flat = rotated(x, cos[ids], sin[ids]), ids.ravel()
+    for inputs in (cos, sin, flat), (cos[flat], sin[flat]):
+        assert_same_bits(run("rotary_embedding", device, x, *inputs, layout=layout), expected)
+
+
 def test_rank_3_input_has_its_heads_last(device):
     x, ids = normal((2, 3, 32), FP32), positions((2, 3), ROWS)
     cos, sin = tables((ROWS, 4), FP32)

@@ -40,6 +40,8 @@ void describe_mapped_ids(const rk_positions& given, const Tensor& ids, Pass& pas
 }
 
 void describe_positions(const rk_positions& given, const Tensor& q, Pass& pass) {
+  require(given.axis_map != nullptr || given.axis_map_size == 0,
+          "axis_map is null, but its size is ", given.axis_map_size);
   Positions& positions = pass.positions;
   if (given.ids != nullptr) {
     require(given.starts == nullptr && given.cu_seqlens == nullptr,
@@ -193,6 +195,10 @@ void describe_cache(const rk_cache& cache, const Tensor& q, Pass& pass) {
     require(slots.dense, "slots is required for a paged cache");
     require(pass.positions.source != PositionSource::kTableRows && pass.positions.axes == 1,
             "slots is required, unless each token has one position to serve as its slot");
+    require(pass.positions.sequences <= 1, "slots is required with cu_seqlens of ",
+            pass.positions.sequences,
+            " sequences, whose positions would collide in the one batch "
+            "row of a dense cache");
     return;
   }
   const Tensor ids = index_tensor("slots", cache.slots, q);

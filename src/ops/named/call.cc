@@ -46,6 +46,20 @@ const char* type_name(int32_t type) {
   }
 }
 
+// A `type` that was left out is RK_ATTRIBUTE_INT, which would turn any other value into 0.
+void require_value_of_its_type(const rk_attribute& given) {
+  // In the order of rk_attribute_type.
+  const std::array is_set = {given.i != 0, given.f != 0, given.ints != nullptr};
+  constexpr std::array kFields = {".i", ".f", ".ints"};
+  constexpr std::array kTypes = {"RK_ATTRIBUTE_INT", "RK_ATTRIBUTE_FLOAT", "RK_ATTRIBUTE_INTS"};
+  if (given.type < 0 || given.type > RK_ATTRIBUTE_INTS || is_set[given.type]) return;
+  for (size_t other = 0; other < is_set.size(); ++other) {
+    if (!is_set[other]) continue;
+    fail(RK_INVALID_TYPE, given.name, " has its value in ", kFields[other],
+         ", so its .type must be ", kTypes[other], ", got ", kTypes[given.type]);
+  }
+}
+
 int64_t evaluate(Extent extent, const Input& first) {
   int64_t size = extent.factor;
   for (uint32_t axes = extent.axes; axes != 0; axes &= axes - 1) {
@@ -101,6 +115,10 @@ const void* Input::host_value() const {
 
 bool Input::may_be(std::initializer_list<int64_t> sizes) const {
   return !ranked() || std::ranges::equal(shape().sizes, sizes, agree);
+}
+
+bool Input::may_be_one_value() const {
+  return std::ranges::all_of(shape().sizes, [](int64_t size) { return agree(size, 1); });
 }
 
 void Input::require_rank(int low, int high, const char* layout) const {
@@ -197,6 +215,7 @@ void Call::read_attributes() {
     require(given.name != nullptr, "an attribute has no name");
     const int index = find_attribute(schema_, given.name);
     const int32_t type = schema_.attributes[index].type;
+    require_value_of_its_type(given);
     if (given.type != type && (type != RK_ATTRIBUTE_FLOAT || given.type != RK_ATTRIBUTE_INT)) {
       fail(RK_INVALID_TYPE, given.name, " must be ", type_name(type), ", got ",
            type_name(given.type));
@@ -254,7 +273,7 @@ bool Call::prefill_numerics(int index) {
   const Input& mode = inputs_[index];
   if (!mode) return fallback;
   mode->require_dtype(DType::kInt32);
-  require(mode.may_be_scalar(), "prefill_numerics must be one value, got shape ", mode.shape());
+  require(mode.may_be_one_value(), "prefill_numerics must be one value, got shape ", mode.shape());
   if (mode.host_value() == nullptr) {
     require(asking(), "prefill_numerics must be in host memory, got a GPU tensor");
     forbid_capture(

@@ -57,6 +57,7 @@ class Input {
 
   bool may_be(std::initializer_list<int64_t> sizes) const;
   bool may_be_scalar() const { return may_be({}) || may_be({1}); }
+  bool may_be_one_value() const;  // of any rank
   // `layout` says in words what is expected, as in "[batch, tokens]".
   void require_rank(int low, int high, const char* layout) const;
   void require_shape(std::initializer_list<int64_t> sizes, const char* layout) const;

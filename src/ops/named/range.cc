@@ -57,12 +57,15 @@ Progression of_integers(const Call& call) {
   return result;
 }
 
+// ONNX Runtime and ONNX's reference count in double, whatever the type.
 template <typename Stored, typename Real>
 Progression of_floats(const Call& call) {
   const auto [start, limit, delta] = read_inputs<Stored, Real>(call);
-  const Real count = std::ceil((limit - start) / delta);
-  require(std::isfinite(count), "the count (limit - start) / delta must be finite, got (", limit,
-          " - ", start, ") / ", delta);
+  const double count = std::ceil((double{limit} - double{start}) / double{delta});
+  // The elements are computed in Real, so the span must fit in that.
+  require(std::isfinite(count) && std::isfinite(limit - start),
+          "the count (limit - start) / delta must be finite, got (", limit, " - ", start, ") / ",
+          delta);
   return {.count = count > 0 ? checked_count(count) : 0,
           .start = start,
           .delta = delta,
@@ -105,7 +108,7 @@ void range(Call& call) {
   for (int i = 0; i < 3; ++i) {
     const Input& input = call.input(i);
     input->require_dtype(dtype);
-    require(input.may_be_scalar(), input->name(), " must have shape [] or [1], got ",
+    require(input.may_be_one_value(), input->name(), " must be one value, got shape ",
             input.shape());
     if (!call.asking()) input->require_device_of(*call.input(0));
     readable = readable && (!call.asking() || input.host_value() != nullptr);

@@ -5,12 +5,6 @@
 namespace rk::ops {
 namespace {
 
-// Views [1, batch * tokens, ...] as [batch, tokens, ...].
-View unflatten(View view, int64_t tokens) {
-  view.batch = view.token * tokens;
-  return view;
-}
-
 void rms_norm_rotary(Call& call) {
   const Input& x = call.input(0);
   const Input& scale = call.input(1);
@@ -73,8 +67,8 @@ void rms_norm_rotary(Call& call) {
     set_ids(pass, *ids);
   }
   if (flatten) {
-    operand.out = unflatten(operand.out, tokens);
-    pass.positions.ids = unflatten(pass.positions.ids, tokens);
+    unflatten(operand.out, tokens);
+    unflatten(pass.positions.ids, tokens);
   }
   pass.positions.keep_bad = keep_bad;
   call.run(pass);

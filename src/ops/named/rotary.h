@@ -41,6 +41,8 @@ Pass rotate_heads(const Tensor& x, const Tensor& y, const Heads& heads);
 void set_tables(Pass& pass, const Tensor& cos, const Tensor& sin);
 // Ids are [batch, tokens] or [axes, batch, tokens].
 void set_ids(Pass& pass, const Tensor& ids);
+// Makes a view of [batch * tokens, ...] one of [batch, tokens, ...].
+inline void unflatten(View& view, int64_t tokens) { view.batch = view.token * tokens; }
 // Token s of batch row b is at base + b * batch_step + s. All are bad unless `run` rows fit.
 void set_base(Pass& pass, const Tensor& base, int64_t batch_step, int64_t run);
 

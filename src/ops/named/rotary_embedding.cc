@@ -11,10 +11,21 @@ void rotary_embedding(Call& call) {
   const Input& ids = call.input(3);
   const Heads heads = read_heads(call);
   const bool keep_bad = call.flag("bad_position");
+  // Batch and tokens may also come as one axis.
+  const bool flat = ids ? ids.rank() == 1 : cos.rank() == 2;
+  const int64_t all_tokens = flat ? times(heads.batch, heads.tokens) : kUnknown;
   if (ids) {
     check_tables(cos, sin, x->dtype(), heads.pairs);
     ids->require_index_type();
-    ids.require_shape({heads.batch, heads.tokens}, "[batch, tokens]");
+    if (flat) {
+      ids.require_shape({all_tokens}, "[batch, tokens] or [batch * tokens]");
+    } else {
+      ids.require_shape({heads.batch, heads.tokens}, "[batch, tokens]");
+    }
+  } else if (flat) {
+    check_tables(cos, sin, x->dtype(), heads.pairs);
+    cos.require_shape({all_tokens, heads.pairs},
+                      "(without position_ids) [batch, tokens, R/2] or [batch * tokens, R/2]");
   } else {
     for (const Input* table : {&cos, &sin}) {
       (*table)->require_dtype(x->dtype());
@@ -29,6 +40,13 @@ void rotary_embedding(Call& call) {
   Pass pass = rotate_heads(*x, *y, heads);
   set_tables(pass, *cos, *sin);
   if (ids) set_ids(pass, *ids);
+  if (flat && ids) {
+    unflatten(pass.positions.ids, heads.tokens);
+  } else if (flat) {
+    unflatten(pass.rotation.cos, heads.tokens);
+    unflatten(pass.rotation.sin, heads.tokens);
+    pass.rotation.rows = heads.tokens;
+  }
   pass.positions.keep_bad = keep_bad;
   call.run(pass);
 }

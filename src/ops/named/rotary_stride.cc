@@ -1,4 +1,6 @@
 // The trailing-slice rotation of latent attention, as Ascend's operator defines it.
+#include <array>
+
 #include "core/overlap.h"
 #include "dispatch/run.h"
 #include "ops/named/elementwise.h"
@@ -55,7 +57,11 @@ void rotary_stride(Call& call) {
   }
   pass.positions.skip_negative = true;
   pass.positions.keep_bad = keep_bad;
-  if (!out && y->data() != x->data()) {
+  // A y that starts at x but has other strides is not x: copy() then refuses it.
+  const auto strides = [](const Tensor& t) {
+    return std::array{t.stride(0), t.stride(1), t.stride(2), t.stride(3)};
+  };
+  if (!out && (y->data() != x->data() || strides(*y) != strides(*x))) {
     // The pass's own checks come first, so that a refused call has written nothing.
     reject_overlap(pass);
     require_runnable(pass, call.device());

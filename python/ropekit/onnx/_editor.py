@@ -81,13 +81,17 @@ class Editor:
         attributes: Mapping[str, Any],
         body: Body,
         outputs: Sequence[bool] = (True,),
+        variant: object = None,
     ) -> Sequence[ir.Value]:
-        """A ropekit node, with a function of its name for sessions without the library."""
+        """A ropekit node, with a function of its name for sessions without the library.
+
+        Nodes share a function if they agree in types, attributes, outputs and `variant`.
+        """
         given = list(inputs)
         while given[-1] is None:
             given.pop()
         dtypes = [self.facts[value].dtype for value in given]
-        key = repr((op_type, dtypes, attributes, outputs))
+        key = repr((op_type, dtypes, attributes, outputs, variant))
         if key not in self._aliases:
             self._aliases[key] = self._define(op_type, dtypes, attributes, body)
         return self.insert(near, DOMAIN, self._aliases[key], given, attributes, outputs).outputs

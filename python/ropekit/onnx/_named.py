@@ -91,6 +91,18 @@ def stops_the_load(node: ir.Node, facts: Facts) -> bool:
     return redefined or "use_fp32_arithmetic" in node.attributes
 
 
+def has_odd_shapes(node: ir.Node, facts: Facts) -> bool:
+    """Whether it has shapes that ropekit takes and stock ONNX Runtime does not.
+
+    Those are a rotation's ids or tables with batch and tokens as one axis, and Range's inputs with
+    several axes.
+    """
+    dims = [facts.dims(value) for value in node.inputs]
+    if not is_op(node, "RotaryEmbedding"):
+        return is_op(node, "Range") and any(len(sizes) > 1 for sizes in dims)
+    return len(dims[3]) == 1 if any(node.inputs[3:]) else len(dims[1]) == 2
+
+
 def lower_contrib_opset(editor: Editor) -> None:
     """Imports version 1 once the nodes that needed version 2 are gone."""
     model = editor.model
@@ -137,8 +149,10 @@ def _take(node: ir.Node, schema: ops.Schema, editor: Editor, lowered: bool) -> N
         require(agrees, f"the model declares its result as {declared}, which ropekit's is not")
 
     dtypes = [facts[value].dtype for value in node.inputs]
+    odd = has_odd_shapes(node, facts)
     lacking = (
-        schema.name in ("m_rotary_embedding", "rms_norm_rotary", "branchwise_rms_norm")
+        odd
+        or schema.name in ("m_rotary_embedding", "rms_norm_rotary", "branchwise_rms_norm")
         or ir.DataType.BFLOAT16 in dtypes
         or (schema.name == "rms_normalization" and dtypes[0] != dtypes[1])
         or (schema.name == "range" and (lowered or ir.DataType.FLOAT16 in dtypes))
@@ -156,8 +170,8 @@ def _take(node: ir.Node, schema: ops.Schema, editor: Editor, lowered: bool) -> N
     wanted = [bool(value.name) for value in node.outputs]
     while not wanted[-1]:
         wanted.pop()
-    body = _named_bodies.body(schema, wanted, lacking)
-    new = editor.call(node, schema.name, node.inputs, _attributes(node), body, wanted)
+    body = _named_bodies.body(schema, wanted, lacking, odd)
+    new = editor.call(node, schema.name, node.inputs, _attributes(node), body, wanted, odd)
     results = {old: value for old, value in zip(node.outputs, new, strict=False) if old.name}
     reason = ", which not every ONNX Runtime can run" if lacking else ""
     editor.fused(node.op_type + reason, node, f"ropekit.{schema.name}")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ropekit import ops
 from ropekit.onnx._bodies import (
+    END,
     FLOAT,
     Value,
     cast,
@@ -22,13 +23,16 @@ from ropekit.onnx._bodies import (
 from ropekit.onnx._editor import Body
 
 INT64 = ir.DataType.INT64
+DOUBLE = ir.DataType.DOUBLE
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def body(schema: ops.Schema, wanted: Sequence[bool], lacking: bool) -> Body:
-    """`lacking` says that some ONNX Runtime cannot run the node as it is."""
+def body(schema: ops.Schema, wanted: Sequence[bool], lacking: bool, odd: bool) -> Body:
+    """`lacking`: some ONNX Runtime cannot run the node as it is. `odd`: not with these shapes."""
 
     def trace(op: Any, *inputs: Value, **attributes: Any) -> list[Value]:
+        if odd and schema.name == "rotary_embedding":
+            inputs = _by_batch_and_token(op, *inputs)
         if lacking and schema.name in _COMPOSED:
             results = _COMPOSED[schema.name](op, *inputs, **{**schema.attributes, **attributes})
         else:
@@ -68,13 +72,29 @@ def _original(
     return [op.Cast(y, to=dtype) if y.name and i in (0, 3) else y for i, y in enumerate(outputs)]
 
 
+def _by_batch_and_token(
+    op: Any, x: Value, cos: Value, sin: Value, ids: Value = None
+) -> tuple[Value, ...]:
+    """A rotation's inputs, with the flat axis of its ids, or else of its tables, split in two."""
+
+    def split(flat: Value) -> Value:
+        rest = channels(op, op.Shape(flat), 1, END)
+        sizes = op.Concat(op.Gather(op.Shape(x), [0, -2]), rest, axis=0)
+        result = op.Reshape(flat, sizes, allowzero=1)
+        result.dtype = flat.dtype
+        return result
+
+    return (x, split(cos), split(sin)) if ids is None else (x, cos, sin, split(ids))
+
+
 def _range(op: Any, start: Value, limit: Value, delta: Value, *, stash_type: int) -> list[Value]:
     dtype = start.dtype
     if dtype.is_integer():
-        return [op.Range(start, limit, delta)]
-    wide = ir.DataType.DOUBLE if ir.DataType.DOUBLE in (dtype, stash_type) else FLOAT
-    start, limit, delta = (op.Squeeze(cast(op, x, wide)) for x in (start, limit, delta))
+        return [op.Range(*map(op.Squeeze, (start, limit, delta)))]
+    start, limit, delta = (op.Squeeze(op.Cast(x, to=DOUBLE)) for x in (start, limit, delta))
     count = op.Cast(op.Ceil(op.Div(op.Sub(limit, start), delta)), to=INT64)
+    wide = DOUBLE if DOUBLE in (dtype, stash_type) else FLOAT
+    start, delta = (op.Cast(x, to=wide) for x in (start, delta))
     steps = op.Cast(op.Range(0, count, 1), to=wide)
     return [op.Cast(op.Add(start, op.Mul(steps, delta)), to=dtype)]
 

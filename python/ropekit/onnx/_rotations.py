@@ -172,6 +172,7 @@ def _checked(
 def _single(node: ir.Node, facts: Facts) -> Rotation:
     answer = _named.ask(node, facts)
     require(answer.supported, answer.reason)
+    require(not _named.has_odd_shapes(node, facts), "flat ids or tables")
     x = operand(node)
     cos, sin = (operand(node, i) for i in ((2, 3) if node.domain else (1, 2)))
     positions = operand(node, 1) if node.domain else (*node.inputs, None)[3]

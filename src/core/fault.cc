@@ -1,5 +1,6 @@
 #include "core/fault.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <vector>
@@ -44,27 +45,32 @@ int64_t cache_row(const Pass& pass, const Token& token) {
   return (int64_t{token.block} * pass.slots.block_size) + token.slot;
 }
 
-// With open addressing in one array. Sorting, or a set that allocates each entry, would take a good
-// part of the time that many threads need for the call itself.
+[[noreturn]] void raise_repeat(const Pass& pass, int64_t second, const Token& repeat) {
+  const int64_t row = cache_row(pass, repeat);
+  int64_t first = second;
+  for_each_token<false>(pass, [&](int64_t index, const Token& token) {
+    if (token.cached && cache_row(pass, token) == row) first = std::min(first, index);
+  });
+  fail(RK_INVALID_VALUE, "tokens ", first, " and ", second, " both have slot ",
+       pass.slots.dense ? repeat.slot : row, pass.slots.ids ? "" : ", their position",
+       ": give each token a slot of its own, or -1 if it is padding");
+}
+
+// With open addressing in one sparse array. Sorting, or a set that allocates each entry, would take
+// a good part of the time that many threads need for the call itself.
 template <bool kPlain>
 void reject_repeated_slots(const Pass& pass) {
-  struct Entry {
-    int64_t row = -1;
-    int64_t token = 0;
-  };
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-  std::vector<Entry> seen(std::bit_ceil(static_cast<size_t>(2 * pass.batch * pass.tokens)));
+  std::vector<int64_t> seen(std::bit_ceil(static_cast<size_t>(4 * pass.batch * pass.tokens)), -1);
   const int shift = 64 - std::countr_zero(seen.size());
   for_each_token<kPlain>(pass, [&](int64_t index, const Token& token) {
     if (!token.cached) return;
     const int64_t row = cache_row(pass, token);
     size_t at = (row * kGoldenRatio) >> shift;
-    for (; seen[at].row >= 0; at = (at + 1) & (seen.size() - 1)) {
-      require(seen[at].row != row, "tokens ", seen[at].token, " and ", index, " both have slot ",
-              pass.slots.dense ? token.slot : row, pass.slots.ids ? "" : ", their position",
-              ": give each token a slot of its own, or -1 if it is padding");
+    for (; seen[at] >= 0; at = (at + 1) & (seen.size() - 1)) {
+      if (seen[at] == row) raise_repeat(pass, index, token);
     }
-    seen[at] = {row, index};
+    seen[at] = row;
   });
 }
 

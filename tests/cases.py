@@ -106,6 +106,9 @@ class Rows(Case):
     shape: tuple[int, ...] = (3, 128)
     form: Form = Form()
     residual: str | None = None  # its layout
+    gate: str | None = None  # likewise
+    gate_first: bool = False
+    group_size: int | None = None
 
     def build(self):
         rng = np.random.default_rng(self.seed)
@@ -118,6 +121,9 @@ class Rows(Case):
         norm = self.form.build(rng, 1, self.shape[-1], self)
         arguments = {"x": tensor(self.layout), "weight": norm.weight, "eps": norm.eps}
         arguments["unit_offset"] = norm.unit_offset
+        if self.gate or self.group_size:
+            arguments |= {"gate": tensor(self.gate), "gate_first": self.gate_first}
+            arguments["group_size"] = self.group_size
         if self.backward:
             return arguments | {
                 "upstream": tensor(self.layout, "normal"),

@@ -128,6 +128,28 @@ ROW_CHANGES = {
         for width in (1024, 1152, 7168, 32768)
     },
 }
+GROUP_CHANGES = {
+    f"groups of {size} in {width}": {"shape": (5, width), "group_size": size}
+    for size, width in [(1, 7), (12, 36), (128, 1024), (512, 4096), (960, 7680), (2560, 5120)]
+}
+GATE_CHANGES = {
+    **{name: change for name, change in ROW_CHANGES.items() if name != "no residual"},
+    **{f"{layout} gate": {"gate": layout} for layout in LAYOUTS},
+    **GROUP_CHANGES,
+    "one group": {"group_size": 4096},
+    "heads": {"shape": (2, 5, 12, 128), "gate": "padded"},
+    "groups of strided rows": {"shape": (2, 3, 2, 512), "group_size": 128, "gate": "swapped"},
+    "groups of strided channels": {"group_size": 512, "layout": "transposed"},
+    "groups with an fp32 offset": {
+        "group_size": 64,
+        "form": Form(dtype="float32", layout="channel_stride", unit_offset=True),
+    },
+    **{
+        f"{values} {dtype}": {"shape": (40, 128), "values": values, "dtype": dtype}
+        for values in VALUES[1:]
+        for dtype in DTYPES
+    },
+}
 
 
 def _variants(function, base, changes):
@@ -135,13 +157,19 @@ def _variants(function, base, changes):
 
 
 WIDE_ROWS = Rows(shape=(2, 3, 4096), residual="dense")
+GATED = Rows(shape=(2, 3, 4096), gate="dense")
+GATE_FIRST = GATED.but(gate_first=True)
 
 CASES = {
     **_variants("rope", FUSED, PASS_CHANGES),
     **_variants("append", FUSED.but(cache="paged", inplace=True), PASS_CHANGES | APPEND_CHANGES),
     **_variants("rope backward", FUSED.but(backward=True), PASS_CHANGES),
-    **_variants("rms_norm", WIDE_ROWS.but(inplace=True), ROW_CHANGES),
-    **_variants("rms_norm backward", WIDE_ROWS.but(backward=True), ROW_CHANGES),
+    **_variants("rms_norm", WIDE_ROWS.but(inplace=True), ROW_CHANGES | GROUP_CHANGES),
+    **_variants("rms_norm backward", WIDE_ROWS.but(backward=True), ROW_CHANGES | GROUP_CHANGES),
+    **_variants("gate", GATED.but(inplace=True), GATE_CHANGES),
+    **_variants("gate backward", GATED.but(backward=True), GATE_CHANGES),
+    **_variants("gate first", GATE_FIRST.but(inplace=True), GATE_CHANGES),
+    **_variants("gate first backward", GATE_FIRST.but(backward=True), GATE_CHANGES),
 }
 
 

@@ -31,7 +31,7 @@ def run(case, arguments):
     """Calls ropekit, and returns its outputs by name."""
     if isinstance(case, Rows):
         if case.backward:
-            return dict(zip(("dx", "d_weight"), rms_norm_backward(**arguments), strict=True))
+            return dict(zip(("dx", "d_weight", "dz"), rms_norm_backward(**arguments), strict=False))
         results = _as_tuple(rk.rms_norm(**arguments, inplace=case.inplace))
         return dict(zip(("x", "residual"), results, strict=False))
     if case.backward:
@@ -48,9 +48,7 @@ def expect(case, arguments):
     if isinstance(case, Rows):
         if not case.backward:
             return _as_tuple(reference.rms_norm(**arguments))
-        norm = rk.Norm(arguments["weight"], arguments["eps"], unit_offset=arguments["unit_offset"])
-        upstream, upstream_sum = arguments["upstream"], arguments["upstream_sum"]
-        return reference.norm_backward(upstream, arguments["x"], norm, upstream_sum)
+        return reference.rms_norm_backward(**arguments)[: 3 if "gate" in arguments else 2]
     if case.backward:
         return reference.rope_backward(**arguments)
     return reference.rope_append(**arguments) if case.cache else reference.rope(**arguments)

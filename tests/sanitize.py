@@ -24,6 +24,8 @@ LARGE = [
     FUSED.but(tokens=601, width=64, backward=True),
     Rows(shape=(1201, 1152), residual="dense"),
     Rows(shape=(601, 1152), backward=True),
+    Rows(shape=(601, 1152), gate="padded", group_size=128),
+    Rows(shape=(601, 1152), gate="padded", gate_first=True, backward=True),
 ]
 
 

@@ -1,5 +1,7 @@
 """Random cases. Half of them suit 16-byte accesses throughout, and the rest are awkward."""
 
+import math
+
 import hypothesis.strategies as st
 
 from testing.reference import REVERSED_PAIRING
@@ -152,13 +154,18 @@ def draw_rows(dice, function, elements):
         width = dice.pick(dice.size(1024), 1024 + dice.size(9000), dice.random.randint(1, 70_000))
     outer = [dice.size(4) for _ in range(dice.pick(0, 0, 1, 2))]
     rows = dice.size(min(elements // width // max(sum(outer), 1), 20_000))
-    return Rows(
+    case = Rows(
         **dice.common(function == "rms_norm_backward"),
         shape=(*outer, rows, width) if dice.chance(0.95) else (width,),
         form=dice.row_form(),
         layout=dice.layout(),
         residual=dice.layout() if dice.chance(0.5) else None,
     )
+    if dice.chance(0.25):
+        case = case.but(group_size=width // math.gcd(width, dice.pick(2, 8, 24, 105)))
+    if dice.chance(0.35):
+        case = case.but(residual=None, gate=dice.layout(), gate_first=dice.chance(0.5))
+    return case
 
 
 def cases(function, dtype, aligned, elements, library="torch"):

@@ -236,6 +236,7 @@ NORM_TYPE_ERRORS = {
     "x must be float32, float16 or bfloat16, got float64": lambda a: {"x": a.q.double()},
     "weight must be float32, float16 or bfloat16, got int64": lambda a: {"weight": a.index(16)},
     "residual must be bfloat16, got float32": lambda a: {"residual": a.q.float()},
+    "gate must be bfloat16, got float32": lambda a: {"gate": a.q.float()},
     "eps must be … got str": lambda a: {"eps": "1e-6"},
 }
 NORM_VALUE_ERRORS = {
@@ -250,6 +251,12 @@ NORM_VALUE_ERRORS = {
     "the output is written, so its elements must not share memory": lambda a: {
         "x": a.q[0].expand(5, 4, 16)
     },
+    "gate must have x's shape, [5, 4, 16], got [16]": lambda a: {"gate": a.new(16)},
+    "a gate or a residual, got both": lambda a: {"gate": a.new(5, 4, 16), "residual": a.q.clone()},
+    "the output overlaps the gate": lambda a: {"gate": a.q},
+    "group_size must … divide the width, 16, got 5": lambda a: {"group_size": 5},
+    "group_size must … divide the width, 16, got 32": lambda a: {"group_size": 32},
+    "weight must have shape [16], got [4]": lambda a: {"weight": a.new(4), "group_size": 4},
     "the output overlaps the residual": lambda a: {"residual": a.q},
     "the output overlaps a norm's weight": lambda a: {"weight": a.q[4, 3]},
 }
@@ -302,16 +309,18 @@ def test_rms_norm(a, expectation, change):
 def test_backward(a):
     options = {"pairing": "half", "offset": 0, "rounding": "fp32", "bad_position": "error"}
     rest = {"table": a.table, "positions": a.positions, "q_norm": rk.Norm(), "inverse": False}
+    rest |= {"q_upstream": a.q, "k_upstream": None, "k": None}
     with refused(ValueError, "q is required"):
-        rope_backward(a.q, None, None, None, **rest, **options)
+        rope_backward(q=None, **rest, **options)
     with refused(
         ValueError, "q must have q's upstream gradient's shape, [5, 4, 16], got [5, 2, 16]"
     ):
-        rope_backward(a.q, None, a.k, None, **rest, **options)
+        rope_backward(q=a.k, **rest, **options)
+    norm = {"x": a.q, "weight": None, "eps": 1e-6, "unit_offset": False}
     with refused(TypeError, "the upstream gradient must be bfloat16, got float32"):
-        rms_norm_backward(a.q.float(), None, a.q, None, 1e-6, False)
+        rms_norm_backward(upstream=a.q.float(), upstream_sum=None, **norm)
     with refused(ValueError, "the sum's gradient must have x's shape, [5, 4, 16], got [5, 2, 16]"):
-        rms_norm_backward(a.q, a.k, a.q, None, 1e-6, False)
+        rms_norm_backward(upstream=a.q, upstream_sum=a.k, **norm)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU_MARKS)])

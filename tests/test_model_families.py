@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -166,3 +167,18 @@ def test_hidden_norm(device, name, cls):
     x = torch.randn(500, 2560).to(device, torch.bfloat16)
     module = random_norm(getattr(modeling(name), cls), 2560, x)
     assert_nearly_all_equal(rk.rms_norm(x, module.weight, **HIDDEN_NORMS[name, cls]), module(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "groups", "gate_first"),
+    [
+        ("qwen3_next", "Qwen3NextRMSNormGated", {}, False),
+        ("zamba2", "Zamba2RMSNormGated", {"group_size": 128}, True),
+    ],
+)
+def test_gated_norm(device, name, cls, groups, gate_first):
+    torch.manual_seed(0)
+    x, z = torch.randn(2, 1000, 512).to(device, torch.bfloat16)
+    module = random_norm(partial(getattr(modeling(name), cls), **groups), 512, x)
+    result = rk.rms_norm(x, module.weight, gate=z, gate_first=gate_first, **groups, **BEFORE_WEIGHT)
+    assert_nearly_all_equal(result, module(x, z))

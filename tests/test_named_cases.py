@@ -1,10 +1,14 @@
 """Each option, width and size on its own, bit for bit against the reference."""
 
+import numpy as np
 import pytest
 
+import ropekit as rk
+from testing import reference
+from testing.arrays import FLOATS, assert_same_bits, to_torch
 from tests.cases import Form, Pass, Rows
 from tests.catalogue import CASES, FUSED, enlarged
-from tests.checks import check
+from tests.checks import check, rms_norm_backward
 from tests.strategies import DTYPES, HEAD_WIDTHS
 
 QWEN3 = FUSED.but(heads=32, kv_heads=8)
@@ -78,6 +82,22 @@ def test_fp8_rounds_and_saturates_at_every_exponent(device, dtype, values):
     )
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gate_at_every_16_bit_value(device, dtype):
+    """The norm of ones is 1, so in fp32 the results are the SiLU and its derivative themselves."""
+    codes = np.arange(2**16, dtype=np.uint16).reshape(-1, 128)
+    gate = np.concatenate(
+        [codes.view(narrow) for narrow in FLOATS[1:]], dtype=dtype, casting="unsafe"
+    )
+    ones, z = to_torch(np.ones_like(gate), device), to_torch(gate, device)
+    options = {"x": ones, "weight": None, "eps": 0.0, "unit_offset": False, "gate": z}
+    s, ds = reference.silu(gate)
+    assert_same_bits(rk.rms_norm(**options), s.astype(dtype))
+    dz = rms_norm_backward(upstream=ones, upstream_sum=None, **options)[2]
+    assert_same_bits(dz, ds.astype(dtype))
+
+
 @pytest.mark.parametrize("name", ["rope", "append", "rope backward"])
 @pytest.mark.parametrize("empty", [{"tokens": 0}, {"batch": 0}, {"heads": 0}], ids=str)
 def test_empty_pass(device, name, empty):
@@ -87,3 +107,4 @@ def test_empty_pass(device, name, empty):
 @pytest.mark.parametrize("backward", [False, True])
 def test_no_rows(device, backward):
     check(Rows(shape=(0, 64), backward=backward), device)
+    check(Rows(shape=(0, 64), backward=backward, gate="dense", group_size=16), device)

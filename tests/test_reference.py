@@ -49,9 +49,11 @@ def exact_pass(q, weight, arguments):
     return exact_rotation(exact_norm(q, weight, norm), arguments)
 
 
-def assert_close(actual, exact, dtype, roundings):
+def assert_close(actual, exact, dtype, roundings, fp32_roundings=8):
     """No error passes that many half-units in the last place of its row's largest value."""
-    allowed = roundings * float(ml_dtypes.finfo(np.dtype(dtype)).eps) / 2 + 8 * 2.0**-24
+    allowed = (
+        roundings * float(ml_dtypes.finfo(np.dtype(dtype)).eps) / 2 + fp32_roundings * 2.0**-24
+    )
     errors = (double(actual) - exact).abs().amax(-1) / exact.abs().amax(-1)
     assert errors.max() <= allowed
 
@@ -94,6 +96,37 @@ def test_rms_norm_is_within_one_rounding(dtype, width):
     assert_close(
         result, exact_norm(double(total), double(arguments["weight"]), rk.Norm()), dtype, 1
     )
+
+
+@every_dtype
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize("group_size", [None, 32])
+@pytest.mark.parametrize("form", [Form(), Form(unit_offset=True)], ids=str)
+def test_gated_norm_and_its_gradient(dtype, gate_first, group_size, form):
+    gating = {"gate": "dense", "gate_first": gate_first, "group_size": group_size}
+    arguments = Rows(dtype, shape=(20, 96), form=form, backward=True, **gating).build()
+    x, z, weight = (double(arguments[name]).requires_grad_() for name in ("x", "gate", "weight"))
+    s = torch.nn.functional.silu(z)
+    groups = (x * s if gate_first else x).unflatten(-1, (-1, group_size or 96))
+    exact = exact_norm(groups, weight, form).flatten(-2) * (1 if gate_first else s)
+    exact.backward(double(arguments["upstream"]))
+
+    dx, terms, dz = reference.rms_norm_backward(**arguments)
+    del arguments["upstream"], arguments["upstream_sum"]
+    # The SiLU doubles the number of fp32 steps.
+    assert_close(reference.rms_norm(**arguments), exact, dtype, 2, 16)
+    assert_close(dx, x.grad, dtype, 1, 16)
+    assert_close(dz, z.grad, dtype, 1, 16)
+    assert_close(terms.sum(0, np.float64), weight.grad, FP32, 1, 16)
+
+
+def test_sigmoid_is_as_accurate_as_stated():
+    z = np.linspace(-86.6, 100, 200_001, dtype=FP32)
+    exact = torch.sigmoid(double(z)).numpy()
+    error = np.abs(reference.sigmoid(z) - exact)
+    assert error.max() <= 1e-7
+    assert (error <= 1.5e-7 * (1 - np.minimum(z, 0)) * exact).all()
+    assert reference.sigmoid(np.float32([-np.inf, -87, 0, np.inf])).tolist() == [0, 0, 0.5, 1]
 
 
 def scalar_sum(values):

@@ -8,24 +8,32 @@ HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
 
-// In the steps that core/activation.h lists.
-HWY_INLINE Vec sigmoid(Vec z) {
-  const Vec one = hn::Set(kF32, 1);
-  const Vec exponent = z * hn::Set(kF32, kMinusLog2E);
-  const Vec t = hn::Max(exponent, hn::Set(kF32, kLeastExponent));
+// In the steps that core/activation.h lists. They are one long chain, so two vectors take each
+// step together.
+HWY_INLINE Block sigmoid(Block z) {
+  const Block one = splat(1);
+  const Block exponent = z * splat(kMinusLog2E);
+  const Vec least = hn::Set(kF32, kLeastExponent);
+  const Block t = {hn::Max(exponent.first, least), hn::Max(exponent.second, least)};
   // Adding 1.5 x 2^23 rounds to an integer, and leaves that in the sum's lowest bits.
-  const Vec shift = hn::Set(kF32, 0x1.8p23F);
-  const Vec shifted = t + shift;
-  const Vec fraction = t - (shifted - shift);
-  const Vec power = from_bits(hn::ShiftLeft<23>(bits_of(shifted)) + bits_of(one));
+  const Block shift = splat(0x1.8p23F);
+  const Block shifted = t + shift;
+  const Block fraction = t - (shifted - shift);
 
   constexpr int kDegree = std::size(kExp2Coefficients) - 1;
-  Vec polynomial = hn::Set(kF32, kExp2Coefficients[kDegree]);
+  Block polynomial = splat(kExp2Coefficients[kDegree]);
   for (int i = kDegree - 1; i >= 0; --i) {
-    polynomial = (polynomial * fraction) + hn::Set(kF32, kExp2Coefficients[i]);
+    polynomial = in_registers<float>((polynomial * fraction) + splat(kExp2Coefficients[i]));
   }
-  return hn::IfThenElseZero(exponent < hn::Set(kF32, kExponentLimit),
-                            one / (one + (polynomial * power)));
+  // Within the limits the product with 2^n is exact, and is a sum of the exponents.
+  const auto times_power = [](Vec v, Vec n) RK_INLINE_LAMBDA {
+    return from_bits(bits_of(v) + hn::ShiftLeft<23>(bits_of(n)));
+  };
+  const Block sigma = one / (one + Block{times_power(polynomial.first, shifted.first),
+                                         times_power(polynomial.second, shifted.second)});
+  const Vec limit = hn::Set(kF32, kExponentLimit);
+  return {hn::IfThenElseZero(exponent.first < limit, sigma.first),
+          hn::IfThenElseZero(exponent.second < limit, sigma.second)};
 }
 
 }  // namespace
@@ -50,7 +58,7 @@ void Gate::prepare(const Tile& tile) const {
       return [=](int64_t i, auto extent) RK_INLINE_LAMBDA {
         prefetch<T>(later, i);
         const Block z = load(from, i, extent);
-        const Block sigma = {sigmoid(z.first), sigmoid(z.second)};
+        const Block sigma = sigmoid(z);
         store(z * sigma, silu + i);
         if (derivative == nullptr) return;
         store(sigma * (splat(1) + (z * (splat(1) - sigma))), derivative + i);

@@ -19,6 +19,8 @@ MODULES = {
     "qwen3_omni_moe_talker_code_predictor": "Qwen3OmniMoe",
     "qwen3_omni_moe_text": "Qwen3OmniMoeThinkerText",
 }
+# Not every version of transformers has a rotary module for these.
+SINUSOIDS = ("codegen", "gptj")
 SPEAKS_OF_ROTATION = re.compile(r"(?<!p)rope|rotary")
 
 
@@ -55,6 +57,8 @@ def module_class(family):
 
 def rotary_modules(config):
     """For each layer type, a function from positions to what the model's layers receive."""
+    if config.model_type in SINUSOIDS:
+        return {None: [functools.partial(_sinusoids, config)]}
     kind = module_class(config.model_type)
     module, x = kind(config), torch.zeros(1)
     if config.model_type in ("granite_swa", "granitemoe_swa"):
@@ -67,15 +71,14 @@ def rotary_modules(config):
         return {None: [functools.partial(kind(config, scaled=each), x) for each in scaled]}
     if isinstance(getattr(module, "rope_type", None), dict):
         return {t: [functools.partial(module, x, layer_type=t)] for t in module.rope_type}
-    if config.model_type in ("codegen", "gptj"):
-        return {None: [lambda positions: _sinusoids(module, positions)]}
     if not hasattr(module, "config"):  # The conformers' module takes a length.
         return {None: [lambda _: module(torch.zeros(1, 2, 1))[:, None, :, 0, 0]]}
     return {None: [functools.partial(module, x)]}
 
 
-def _sinusoids(module, positions):
-    sin, cos = module.embed_positions[positions[:, :2]].chunk(2, -1)
+def _sinusoids(config, _):
+    create = modeling(config.model_type).create_sinusoidal_positions
+    sin, cos = create(2, config.rotary_dim or config.hidden_size)[None].chunk(2, -1)
     return cos, sin
 
 

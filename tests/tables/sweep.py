@@ -215,7 +215,8 @@ def has_table(file):
         "patch_size" in text and "vocab_size" not in text
     )
     speaks = any(map(modules.SPEAKS_OF_ROTATION.search, text))
-    return speaks and not is_grid and modules.module_class(text["model_type"]) is not None
+    family = text.get("model_type")
+    return speaks and not is_grid and (family in modules.SINUSOIDS or modules.module_class(family))
 
 
 def cases(family, limit=None):

@@ -127,6 +127,8 @@ def test_missing_and_oversized_files(tmp_path):
         (SIZES | {"model_type": "llama", "no_rope_layers": [1, 0]}, "^no_rope_layers bears on"),
         (SIZES | {"rotary_dim": 16, "rotary_pct": 0.5}, "share of head_dim is 32, but .* of 16"),
         (SIZES | {"rope_theta": [1e4, 1e6]}, "a list of rope_theta needs layer_types"),
+        (SIZES | {"no_rope_layers": ["0"]}, "each of no_rope_layers must be a positive"),
+        (SIZES | {"yarn": {"apply_scale": "false"}}, "apply_scale must be true or false"),
         (SIZES | {"num_hidden_layers": 10**9}, "at most 4096 layers"),
         (scaled(type="yarn", factor=4, attn_factor=0.88), "^attn_factor bears on the rotation"),
         (scaled(type="linear", factor=4, colour=1), "^colour bears on the rotation"),

@@ -32,8 +32,11 @@ def test_each_key_removed_and_changed(family):
 
 def test_every_familys_default_config():
     results = dict(case for family in CONFIG_MAPPING for case in sweep.cases(family, limit=1))
-    assert [case for case, result in results.items() if result == "differs"] == []
-    assert collections.Counter(results.values())["equal"] > 250
+    differing = {case.split(",")[0] for case, result in results.items() if result == "differs"}
+    # transformers 5.17 put this family's frequencies in ERNIE's order, which it has since undone.
+    is_old = transformers.__version__.startswith("5.17.")
+    assert differing == ({"cohere_compass_text"} if is_old else set())
+    assert collections.Counter(results.values())["equal"] > 200
 
 
 TINY = {

@@ -151,6 +151,11 @@ def test_an_original_file_gives_the_table_of_its_config_json(tmp_path, original,
     np.testing.assert_array_equal(table.sin, expected.sin)
 
 
+def test_a_layers_number_needs_layer_types_in_a_hybrid():
+    with pytest.raises(ValueError, match="has no layer_types"):
+        summary({"model_type": "qwen3_next", "full_attention_interval": 4}, layer=0)
+
+
 def test_qwens_table_ends_where_its_base_changes():
     lengths = [len(rk.Table.from_config(QWEN, seq_len=n).cos) for n in (None, 8193, 16385)]
     assert lengths == [8192, 16384, 32768]
@@ -196,6 +201,7 @@ def test_what_does_not_rotate(config, options):
         (HEADS | {"model_type": "llama", "partial_rotary_factor": 0.5}, "^partial_rotary_factor"),
         (DEEPSEEK_V4, "layer_type must be one of compress, .*main"),
         (CHATGLM | {"rope_ratio": 16}, "divides the positions in ChatGLM2-6B-32K"),
+        (CHATGLM | {"rope_parameters": {"rope_theta": 1e4}}, "^rope_parameters bears"),
         (CHATGLM | {"position_encoding_2d": True}, "^position_encoding_2d bears"),
         (MISTRAL | {"yarn": YARN}, "^yarn.apply_scale bears"),
         (GPT_OSS | {"rope_ntk_beta": None}, "lacks rope_ntk_beta"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit._config import dialects, layers, spellings
+from ropekit._config import dialects, layers, sections, spellings
 from ropekit._config.model import check_keys, text_model
 from ropekit._config.parameters import Rotation, read_layer
 from ropekit._config.source import load
@@ -13,7 +13,8 @@ from ropekit._config.source import load
 def read_rotation(source: Any, layer_type: str | None, layer: int | None, seq_len: int) -> Rotation:
     """The rotation that all the chosen layers have, of those that rotate."""
     family, config = text_model(load(source))
-    dialects.standardize(family, config)
+    dialects.translate(family, config)
+    sections.gather(family, config)
     read = {"rope_parameters", *spellings.BASE, *spellings.SHARE, *spellings.WIDTH}
     read |= {key for key, readers in spellings.LAYER_KEYS.items() if family.reads(readers)}
     if family.name == "qwen":
@@ -21,7 +22,7 @@ def read_rotation(source: Any, layer_type: str | None, layer: int | None, seq_le
     check_keys(family, config, read, spellings.BEARS)
 
     chosen, is_exact = layers.select(family, config, layer_type, layer)
-    by_layer = dialects.is_by_layer(config["rope_parameters"])
+    by_layer = sections.is_by_layer(config["rope_parameters"])
     distinct = [each for i, each in enumerate(chosen) if each and each not in chosen[:i]]
     rotations = [read_layer(family, each, by_layer, seq_len) for each in distinct]
     if not rotations:

@@ -1,34 +1,34 @@
-"""Rewrites each family's own way of stating its rotation into transformers' `rope_parameters`.
+"""Rewrites each family's own way of stating its rotation into the usual keys.
 
 Each step removes the keys that it has understood, so that any other is left to be refused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from ropekit._config import families, spellings
+from ropekit._config import spellings
 from ropekit._config.model import Family, check_agreement
-from ropekit._config.source import Config, find, layer_count, listed, number, section, without_nulls
+from ropekit._config.sections import is_by_layer, shares
+from ropekit._config.source import (
+    Config,
+    find,
+    flag,
+    layer_count,
+    listed,
+    number,
+    section,
+    without_nulls,
+)
 
 
-def standardize(family: Family, config: Config) -> None:
+def translate(family: Family, config: Config) -> None:
     for key, rewrite in _BY_KEY.items():
         if family.is_open and config.get(key):
             rewrite(family, config)
     for names, rewrite in _BY_FAMILY.items():
         if family.among(names):
             rewrite(family, config)
-    if family.reads("step3p5 ultrabert"):
-        _lists_by_layer(family, config)
-    if family.reads("llama4_text smollm3"):
-        _unrotated_interval(config)
-    _split(family, config)
-    _one_section(family, config)
-
-
-def is_by_layer(rope: Config) -> bool:
-    return any(isinstance(value, Mapping) for value in rope.values())
 
 
 def _take(config: Config, names: dict[str, str]) -> Config:
@@ -46,14 +46,17 @@ def _gpt_oss(family: Family, config: Config) -> None:
         raise ValueError(
             f"initial_context_length is part of a YaRN scaling that lacks {missing[0]}"
         )
-    yarn = _take(config, spellings.GPT_OSS_YARN) | {"rope_type": "yarn", "truncate": False}
+    yarn = _take(config, spellings.GPT_OSS_YARN)
+    yarn.update(rope_type="yarn", truncate=False)
     _set_scaling(config, "rope_scaling_factor", yarn if yarn["factor"] > 1 else {})
 
 
 def _mistral(family: Family, config: Config) -> None:
     yarn = without_nulls(section(config, "yarn"))
     del config["yarn"]
-    if not yarn.pop("apply_scale", True):
+    is_scaled = flag(yarn, "apply_scale", True)
+    yarn.pop("apply_scale", None)
+    if not is_scaled:
         yarn["attention_factor"] = 1
     elif (
         "qk_rope_head_dim" in config
@@ -90,7 +93,7 @@ def _deepseek_demo(family: Family, config: Config) -> None:
 
 def _without_latent_attention(family: Family, config: Config) -> None:
     """DeepSeek-VL2 and DeepSeek-OCR have plain heads."""
-    if config.get("use_mla") is False:
+    if not flag(config, "use_mla", True):
         hidden, heads = find(config, spellings.HIDDEN_SIZE), find(config, spellings.HEADS)
         if not (hidden and heads):
             family.refuse("use_mla")
@@ -110,7 +113,7 @@ def _chatglm(family: Family, config: Config) -> None:
 
 
 def _half_rotated(family: Family, config: Config) -> None:
-    check_agreement(family, "a rotated share", 0.5, _share(config))
+    check_agreement(family, "a rotated share", 0.5, shares(config))
     config["partial_rotary_factor"] = 0.5
 
 
@@ -127,10 +130,6 @@ def _mistral4(family: Family, config: Config) -> None:
         config.setdefault("head_dim", rotated + rest)
         if "rope_scaling" not in config:
             config["partial_rotary_factor"] = rotated / (rotated + rest)
-
-
-def _share(config: Config) -> Config:
-    return {key: config[key] for key in spellings.SHARE if key in config}
 
 
 def _baichuan(family: Family, config: Config) -> None:
@@ -162,7 +161,7 @@ def _zamba2(family: Family, config: Config) -> None:
     hidden, heads = find(config, spellings.HIDDEN_SIZE), find(config, spellings.HEADS)
     if hidden and heads:
         config.setdefault("attention_head_dim", 2 * hidden // heads)
-    if config.get("use_long_context"):
+    if flag(config, "use_long_context"):
         config["max_position_embeddings"] = 16384
 
 
@@ -201,10 +200,6 @@ def _olmo3(family: Family, config: Config) -> None:
         full = {"rope_theta": config.get("rope_theta", 5e5)} | section(config, "rope_scaling")
         config.pop("rope_scaling", None)
         config["rope_parameters"] = {"full_attention": full, "sliding_attention": {}}
-    if "rope_theta" not in section(section(config, "rope_parameters"), "sliding_attention"):
-        check_agreement(
-            family, "a sliding base", 5e5, {"rope_theta": config.get("rope_theta", 5e5)}
-        )
 
 
 def _ergo(family: Family, config: Config) -> None:
@@ -226,118 +221,6 @@ def _muse(family: Family, config: Config) -> None:
         family.refuse("no_rope_layers")
     config["no_rope_layers"] = listed(config, "layer_rope_theta") or default
     config.pop("layer_rope_theta", None)
-
-
-def _unrotated_interval(config: Config) -> None:
-    names = ("no_rope_layer_interval", "nope_layer_interval")
-    if interval := find(config, names, whole=True):
-        default = [(index + 1) % interval for index in range(layer_count(config))]
-        if default:
-            config.setdefault("no_rope_layers", default)
-        for name in names:
-            if config.get(name) == interval:
-                del config[name]
-    if "attention_chunk_size" in config and (rotates := listed(config, "no_rope_layers")):
-        kinds = ["chunked_attention" if each else "full_attention" for each in rotates]
-        config.setdefault("layer_types", kinds)
-
-
-def _lists_by_layer(family: Family, config: Config) -> None:
-    """A base, and perhaps a share, for each layer. Layers of one type must agree."""
-    if family.name != "step3p5" and not isinstance(config.get("rope_theta"), list | tuple):
-        return
-    kinds = [str(kind) for kind in listed(config, "layer_types")]
-    lists = {"rope_theta": config.pop("rope_theta", 1e4)}
-    if "partial_rotary_factors" in config:
-        lists["partial_rotary_factor"] = config.pop("partial_rotary_factors")
-    if all(listed(config, "use_rope_layers")):
-        config.pop("use_rope_layers", None)
-    if is_by_layer(section(config, "rope_parameters")):
-        return
-    scaled = ["full_attention"] if family.name == "step3p5" else kinds
-    if config.get("yarn_only_types") == scaled or "rope_scaling" not in config:
-        config.pop("yarn_only_types", None)
-    scaling = section(config, "rope_scaling")
-    if "rope_parameters" in config or (scaling and family.name == "ultrabert"):
-        family.refuse("rope_scaling" if scaling else "a flat rope_parameters")
-    config.pop("rope_scaling", None)
-    by_type: dict[str, Config] = {kind: {} for kind in kinds or ["full_attention"]}
-    for name, values in lists.items():
-        if not isinstance(values, list | tuple):
-            values = [values] * (len(kinds) or 1)
-        elif not 0 < len(kinds) <= len(values):
-            raise ValueError(f"a list of {name} needs layer_types, and a value for each of them")
-        for kind, value in zip(kinds or by_type, values, strict=False):
-            if by_type[kind].setdefault(name, value) != value:
-                raise ValueError(f"{kind} layers differ in {name}: use Table.from_frequencies")
-    config["rope_parameters"] = {k: v | scaling if k in scaled else v for k, v in by_type.items()}
-
-
-def _split(family: Family, config: Config) -> None:
-    """Gives each layer type its parameters, where a flat config has a base for each."""
-    for types, names in spellings.SPLITS:
-        keys = [key for key, _ in types.values()]
-        if family.among(names) or (family.is_open and keys[-1] in config):
-            break
-    else:
-        return
-    bases = {key: config.pop(key) for key in keys if key in config}
-    bases.setdefault("rope_theta", family.lookup(families.BASES))
-    stated, scaling = section(config, "rope_parameters"), section(config, "rope_scaling")
-    if is_by_layer(stated) or is_by_layer(scaling):
-        by_type = stated or config.pop("rope_scaling")
-        if missing := [kind for kind in types if kind not in by_type and not family.is_open]:
-            raise ValueError(f"the rope_parameters of {family} have no {missing[0]}")
-        for kind, (key, _) in types.items():
-            if by_type.get(kind) is not None or not family.is_open:
-                if family.among("deepseek_v4 dots3_note_text"):  # As in any other family.
-                    key = "rope_theta"
-                by_type[kind] = {"rope_theta": bases.get(key)} | section(by_type, kind)
-        config["rope_parameters"] = by_type
-        return
-    if stated and (scaling or not family.reads("deepseek_v4")):
-        family.refuse("a flat rope_parameters")
-    config.pop("rope_scaling", None)
-    rope, by_type = without_nulls(scaling or stated), {}
-    is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-    for kind, (key, scaled) in types.items():
-        if scaled is None and rope and (is_scaled or not family.is_open):
-            family.refuse(f"{key} beside rope_scaling")
-        base = bases.get(key, bases.get("global_rope_theta"))  # ModernBERT's local one may be null.
-        shared = rope if scaled else {name: rope[name] for name in _share(rope) if family.is_open}
-        by_type[kind] = {"rope_theta": base} | shared
-    if "compress" in by_type:
-        claims = {name: rope[name] for name in ("rope_theta", *spellings.SHARE) if name in rope}
-        if claims:
-            family.refuse(f"{next(iter(claims))} in flat rope parameters")
-        if rope.get("rope_type", rope.get("type")) == "yarn":
-            by_type["compress"].setdefault("attention_factor", 1)
-    config["rope_parameters"] = by_type
-
-
-def _one_section(family: Family, config: Config) -> None:
-    """Leaves rope_parameters alone of the two sections. Users add rope_scaling beside it."""
-    stated, scaling = section(config, "rope_parameters"), section(config, "rope_scaling")
-    config.pop("rope_scaling", None)
-    if scaling and is_by_layer(stated) and not is_by_layer(scaling):
-        raise ValueError("rope_parameters differ by layer type: move rope_scaling into them")
-    if scaling and not is_by_layer(scaling):
-        kept = {k: stated[k] for k in ("rope_theta", "partial_rotary_factor") if stated.get(k)}
-        lost = [key for key in kept if key not in scaling and config.get(key) != kept[key]]
-        if lost and not family.is_open:
-            raise ValueError(
-                f"in transformers rope_scaling replaces rope_parameters, whose {lost[0]} is then"
-                " lost: move the scaling into rope_parameters"
-            )
-        scaling |= {key: value for key, value in kept.items() if scaling.get(key) is None}
-    rope = scaling or stated or family.merged(families.PARAMETERS)
-    if not rope and family.among(families.NEED_PARAMETERS):
-        raise ValueError(f"the config of {family} has no rope_parameters")
-    if rope and family.among(families.UNSCALED):
-        family.refuse("rope_scaling" if scaling else "rope_parameters")
-    if family.among(families.BY_LAYER_TYPE) and not is_by_layer(rope):
-        raise ValueError(f"the rope_parameters of {family} must have an entry for each layer type")
-    config["rope_parameters"] = rope
 
 
 _Rewrite = Callable[[Family, Config], None]

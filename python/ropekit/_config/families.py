@@ -203,7 +203,9 @@ BY_LAYER_TYPE = """
 NEED_IN_EACH_ENTRY = {"rope_theta": "neomme", "partial_rotary_factor": "mimo_v2_flash neomme"}
 
 # Their code knows no scaling, and no rope_parameters.
-UNSCALED = "codegen esm gptj roformer seamless_m4t wav2vec2-bert wav2vec2-conformer"
+UNSCALED = """
+    baichuan chatglm codegen esm gptj qwen roformer seamless_m4t wav2vec2-bert wav2vec2-conformer
+    """
 
 # Their code orders, counts or learns the frequencies in a way that the config does not state.
 OWN_FREQUENCIES = """

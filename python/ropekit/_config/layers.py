@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ropekit._config import families, spellings
-from ropekit._config.dialects import is_by_layer
 from ropekit._config.model import Family, check_keys
-from ropekit._config.source import Config, layer_count, listed, section, without_nulls
+from ropekit._config.sections import is_by_layer
+from ropekit._config.source import Config, layer_count, listed, number, section, without_nulls
 
 _LISTS = ("layer_rope_theta", "no_rope_layers")
 
@@ -27,6 +27,8 @@ def select(
     indices = range(count or 1) if layer is None else [layer]
     meant: list[str | None] = [layer_type] if layer_type or not kinds else [*kinds]
     if not by_index:
+        if layer is not None and any(key in config for key in spellings.LAYER_PATTERNS):
+            raise ValueError(f"the config of {family} has no layer_types to tell a layer's type by")
         is_exact = layer_type is None and layer is None
         return [_layer(family, config, k, i) for k in meant for i in indices], is_exact
     pairs: list[tuple[str | None, int | None]]
@@ -71,10 +73,12 @@ def _layer(family: Family, config: Config, kind: str | None, index: int | None) 
         return None
     if index is not None:
         values = {key: _item(config, key, index) for key in _LISTS if key in config}
-        if not all(values.values()):
+        if any(value in (0, None) for value in values.values()):
             return None
+        if values.get("no_rope_layers", 1) != 1:
+            number("each of no_rope_layers", values["no_rope_layers"])
         if "layer_rope_theta" in values:
-            rope["rope_theta"] = values["layer_rope_theta"]
+            rope["rope_theta"] = number("each of layer_rope_theta", values["layer_rope_theta"])
         if "rope_scaling_layers" in config and index not in listed(config, "rope_scaling_layers"):
             rope["rope_type"] = "default"
     return config | _sizes(family, config, kind, index) | {"rope_parameters": rope}
@@ -115,7 +119,8 @@ def _type_rotates(family: Family, config: Config, kind: str | None, index: int |
     if family.name == "cohere2_moe" and config.get("prefix_dense_sliding_window_pattern", 1) == 1:
         if "mlp_layer_types" in config:
             return index is not None and _item(config, "mlp_layer_types", index) == "dense"
-        return index is not None and index in range(config.get("first_k_dense_replace", 0))
+        key = "first_k_dense_replace"
+        return index is not None and bool(config.get(key)) and index < number(key, config[key])
     return False
 
 

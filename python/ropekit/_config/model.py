@@ -91,7 +91,7 @@ def _with_attention_keys(config: Config) -> Config:
         for name, part in config.items()
         if isinstance(part, Mapping) and _ATTENTION_SECTION.fullmatch(str(name))
         for key, value in part.items()
-        if spellings.BEARS.search(key)
+        if spellings.BEARS.search(str(key))
     }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ropekit._config import families, spellings
 from ropekit._config.model import Family, check_agreement, check_keys
-from ropekit._config.source import Config, find, listed, number, without_nulls
+from ropekit._config.source import Config, find, flag, listed, number, without_nulls
 
 _ORIGINAL = "original_max_position_embeddings"
 _LISTS = ("short_factor", "long_factor")
@@ -44,7 +44,9 @@ def read_layer(family: Family, config: Config, by_layer: bool, seq_len: int) -> 
     fields = {name: number(name, rope[name]) for name in names if name in rope}
     fields |= {"rope_theta": _base(family, config, rope, by_layer), "seq_len": seq_len}
     fields |= _widths(family, config, rope, scaling, by_layer)
-    fields["max_position_embeddings"] = find(config, spellings.POSITIONS, whole=True) or 0
+    # Unscaled, this is only the default number of rows, for which any spelling will do.
+    own = spellings.POSITIONS if scaling == "default" else family.spellings(spellings.POSITIONS)
+    fields["max_position_embeddings"] = find(config, own, whole=True) or 0
     if scaling in ("yarn", "llama3", "longrope"):
         # Phi-3's top-level key comes first, but has no effect on parameters by layer type.
         stated = rope if by_layer else rope | config
@@ -54,8 +56,8 @@ def read_layer(family: Family, config: Config, by_layer: bool, seq_len: int) -> 
     if scaling == "longrope":
         fields |= {k: [number(f"each of {k}", v) for v in listed(rope, k)] for k in _LISTS}
         _check_phimoe(family, fields)
-    if config.get("use_dynamic_ntk"):
-        return _qwen_ntk(family, config, scaling, fields)
+    if flag(config, "use_dynamic_ntk"):
+        return _qwen_ntk(config, fields)
     return Rotation(scaling, fields)
 
 
@@ -168,12 +170,10 @@ def _share(
 
 
 def _truncate(family: Family, rope: Config, by_layer: bool) -> bool:
-    truncate = rope.get("truncate", True)
-    if truncate not in (True, False):
-        raise ValueError(f"truncate must be true or false, got {truncate!r:.60}")
+    truncate = flag(rope, "truncate", True)
     if by_layer and not truncate and not family.is_open:  # transformers reads it only when flat.
         family.refuse("truncate in one layer type's parameters")
-    return bool(truncate)
+    return truncate
 
 
 def _check_phimoe(family: Family, fields: Config) -> None:
@@ -186,10 +186,8 @@ def _check_phimoe(family: Family, fields: Config) -> None:
         )
 
 
-def _qwen_ntk(family: Family, config: Config, scaling: str, fields: Config) -> Rotation:
+def _qwen_ntk(config: Config, fields: Config) -> Rotation:
     """The first Qwen stretches its base by 1, 3, 7, ... each time that the sequence doubles."""
-    if scaling != "default":
-        family.refuse("use_dynamic_ntk beside rope_scaling")
     context = number("seq_length", config.get("seq_length"), whole=True)
     doublings = (max(fields["seq_len"] - 1, 0) // context).bit_length()
     return Rotation("dynamic", fields | {"alpha": 2.0 ** (doublings + 1) - 1}, context << doublings)

@@ -80,6 +80,13 @@ def number(name: str, value: Any, whole: bool = False) -> Any:
     return int(value) if whole else float(value)
 
 
+def flag(config: Config, key: str, default: bool = False) -> bool:
+    value = config.get(key, default)
+    if value not in (True, False):
+        raise ValueError(f"{key} must be true or false, got {value!r:.60}")
+    return bool(value)
+
+
 def find(config: Config, names: Iterable[str], whole: bool = False) -> Any:
     """The first of these keys' values, checked, or None."""
     return next((number(name, config[name], whole) for name in names if name in config), None)

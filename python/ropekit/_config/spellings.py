@@ -31,7 +31,7 @@ WIDTH = ("qk_rope_head_dim", "rotary_dim", "attn_rotary_emb")
 OWN_SPELLINGS: list[tuple[dict[str, tuple[str, ...]], str]] = [
     ({"rope_theta": ("rotary_emb_base",)}, "gpt_neox gpt_neox_japanese"),
     ({"rope_theta": ("rotary_embedding_base",)}, "seamless_m4t wav2vec2-bert wav2vec2-conformer"),
-    ({"rope_theta": ()}, "codegen gptj modernbert modernbert-decoder roformer"),
+    ({"rope_theta": ()}, "codegen gptj modernbert modernbert-decoder olmo3 roformer"),
     ({"partial_rotary_factor": ("rotary_pct",)}, "gpt_neox gpt_neox_japanese"),
     ({"partial_rotary_factor": ()}, "cohere2_moe"),
     ({"head_dim": ("head_dim", "kv_channels")}, "jetmoe"),
@@ -39,6 +39,11 @@ OWN_SPELLINGS: list[tuple[dict[str, tuple[str, ...]], str]] = [
     ({"head_dim": ("attention_head_dim", "head_dim")}, "hunyuan_vl_text"),
     ({"head_dim": ()}, "roformer seamless_m4t wav2vec2-bert wav2vec2-conformer"),
     ({"num_attention_heads": ("num_attention_heads", "decoder_num_attention_heads")}, "moonshine"),
+    ({"max_position_embeddings": ("max_position_embeddings", "max_seq_len")}, "dbrx"),
+    (
+        {"max_position_embeddings": ("max_position_embeddings", "model_max_length")},
+        "bailing_hybrid",
+    ),
     ({"num_attention_heads": ("speech_encoder_attention_heads",)}, "seamless_m4t"),
 ]
 
@@ -89,6 +94,11 @@ LAYER_ALIASES = {
     "deepseek_sparse_attention": "indexed_attention",
 }
 UNROTATED_LAYERS = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
+# Hybrid models' own ways, in place of layer_types, to say which layers attend.
+LAYER_PATTERNS = (
+    "full_attention_interval", "full_attn_idxs", "attn_layer_indices", "attn_type_list",
+    "block_types", "layer_group_size",
+)  # fmt: skip
 
 # Keys that turn rotation on or off, with the values for on. A family that transformers implements
 # reads only those among its defaults.

@@ -74,7 +74,7 @@ def _row_sum(values: Values, norm: Norm) -> tuple[Values, np.float32]:
     if norm.across_heads:
         *tokens, heads, width = values.shape
         values = values.reshape(*tokens, 1, heads * width)
-    return ordered_sum(values), np.float32(values.shape[-1])
+    return ordered_sum(values), np.float32(int(values.shape[-1]))
 
 
 # ---- Gate ----
@@ -112,7 +112,7 @@ def root_mean_square(x: Values, norm: Norm) -> Values:
 def _weighted(values: Values, norm: Norm) -> Values:
     if norm.weight is None:
         return values
-    weight = widen(norm.weight).reshape(-1, values.shape[-1])
+    weight: Values = widen(norm.weight).reshape(-1, values.shape[-1])
     if len(weight) == 1:
         weight = weight[0]
     result: Values = values * (1 + weight if norm.unit_offset else weight)

@@ -162,12 +162,12 @@ class Regions {
  public:
   explicit Regions(const OuterAxes& outer = {}) : outer_(outer) {}
 
-  [[gnu::always_inline]] void read(const char* name, const View& view, const Sizes& sizes) {
+  void read(const char* name, const View& view, const Sizes& sizes) {
     if (view && locate(reads_[read_count_], name, view, sizes)) ++read_count_;
   }
 
-  [[gnu::always_inline]] void write(const char* name, const View& view, const Sizes& sizes,
-                                    const View* may_equal = nullptr) {
+  void write(const char* name, const View& view, const Sizes& sizes,
+             const View* may_equal = nullptr) {
     Region<kRank>& region = writes_[write_count_];
     if (!view || !locate(region, name, view, sizes)) return;
     region.may_equal = may_equal;
@@ -256,7 +256,7 @@ void add_inputs(Regions<kRank>& regions, const Pass& pass) {
 }
 
 template <int kRank>
-void check_pass(const Pass& pass, const OuterAxes& outer) {
+[[gnu::flatten]] void check_pass(const Pass& pass, const OuterAxes& outer) {
   Regions<kRank> regions(outer);
   add_inputs(regions, pass);
   const Slots& slots = pass.slots;

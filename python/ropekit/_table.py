@@ -188,6 +188,8 @@ def _library(array: Any, dtype: Any, device: Any) -> str:
 
 
 def _convert(array: Array, device: Any, dtype: Any) -> Array:
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a table must not be a masked array: its mask would be lost")
     library = _library(array, dtype, device)
     name = _dtype_name(array.dtype if dtype is None else dtype)
     if library == "torch":

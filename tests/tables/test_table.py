@@ -92,6 +92,14 @@ def test_bad_arguments(arguments, kind, message):
         rk.Table.from_frequencies(**{"frequencies": [1.0], "rows": 4} | arguments)
 
 
+def test_masked_values_do_not_enter_a_table():
+    masked = np.ma.array([[1.0, 0.5]], FP32, mask=[[False, True]])
+    with pytest.raises(TypeError, match="must not be a masked array"):
+        rk.Table(masked, masked).to(torch.float16)
+    with pytest.raises(ValueError, match="must be finite"):
+        rk.Table.from_frequencies(masked[0], 4)
+
+
 def test_axis_maps():
     assert rk.axis_map([2, 0, 3]) == (0, 0, 2, 2, 2)
     assert rk.axis_map([24, 20, 20], interleaved=True) == (0, 1, 2) * 20 + (0,) * 4

@@ -28,6 +28,13 @@ def _needed(kind: Any, ctx: Any) -> Any:
     return kind(*ctx.needs_input_grad[1:])
 
 
+def _unit_stride(upstream: Any) -> Any:
+    """The fast kernels need adjacent channels, but the gradient of `y.sum()` is broadcast."""
+    if upstream is None or upstream.stride(-1) == 1:
+        return upstream
+    return upstream.contiguous()
+
+
 class Rope(torch.autograd.Function):
     """Takes `RopeOptions`, then each of `RopeTensors`."""
 
@@ -55,6 +62,7 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, q_upstream: Tensor, k_upstream: Maybe) -> tuple[Maybe, ...]:
         tensors, options, needed = RopeTensors(*ctx.saved_tensors), ctx.options, ctx.needed
+        q_upstream, k_upstream = _unit_stride(q_upstream), _unit_stride(k_upstream)
         weights = needed.q_weight or needed.k_weight
         gradients = NotImplemented
         if not is_dynamo_compiling():
@@ -117,8 +125,8 @@ class RmsNorm(torch.autograd.Function):
             return _only_needed(NormTensors(upstream_sum, upstream_sum, None), needed)
         x, weight, gate = ctx.saved_tensors
         arguments = {
-            "upstream": upstream,
-            "upstream_sum": upstream_sum,
+            "upstream": _unit_stride(upstream),
+            "upstream_sum": _unit_stride(upstream_sum),
             "x": x,
             "weight": weight,
             "eps": options.eps,

@@ -193,7 +193,7 @@ typedef struct rk_gradient {
   const DLTensor* weight;   /* optional: receives the norm weight's gradient; shaped like it */
 } rk_gradient;
 
-/* Device scratch memory for weight gradients, aligned to 16 bytes. If `data` is NULL and some is
+/* Scratch memory on the tensors' device, aligned to 16 bytes. If `data` is NULL and some is
  * needed, the call only sets `bytes` and computes nothing; otherwise it runs, and sets `bytes` to
  * 0. Its contents need no preparation. */
 typedef struct rk_workspace {

@@ -2,6 +2,7 @@
 // place of statuses. The argument structs are the C API's, filled with designated initialisers.
 #pragma once
 
+#include <ropekit/project.h>
 #include <ropekit/ropekit.h>
 
 #include <cstdint>
@@ -110,7 +111,17 @@ inline void gated_rms_norm(const rk_gated_rms_norm_args& args, const rk_context&
   throw_on_failure(rk_gated_rms_norm(&args, &context));
 }
 
-// These three compute nothing, and return false, if `workspace` needs `bytes` of memory first.
+inline void project(const rk_project_args& args, const rk_context& context = {}) {
+  throw_on_failure(rk_project(&args, &context));
+}
+
+// These four compute nothing, and return false, if `workspace` needs `bytes` of memory first.
+[[nodiscard]] inline bool project_append(const rk_project_append_args& args,
+                                         rk_workspace& workspace, const rk_context& context = {}) {
+  throw_on_failure(rk_project_append(&args, &workspace, &context));
+  return workspace.bytes == 0;
+}
+
 [[nodiscard]] inline bool rope_backward(const rk_rope_backward_args& args, rk_workspace& workspace,
                                         const rk_context& context = {}) {
   throw_on_failure(rk_rope_backward(&args, &workspace, &context));

@@ -25,6 +25,7 @@ inline constexpr float kTailCoefficients[9] = {0x1.98d4bep-4F, 0x1.928d9cp-4F,  
 inline constexpr float kTailLimit = 12.7F;
 
 // By recursion, since a GPU can read a constexpr array only at constant indices.
+// NOLINTBEGIN(readability-redundant-parentheses): it sees some around a reference parameter
 template <const auto& kCoefficients, size_t kPower = 0>
 RK_HOST_DEVICE float horner(float x) {
   constexpr float kCoefficient = kCoefficients[kPower];
@@ -34,6 +35,7 @@ RK_HOST_DEVICE float horner(float x) {
     return (horner<kCoefficients, kPower + 1>(x) * x) + kCoefficient;
   }
 }
+// NOLINTEND(readability-redundant-parentheses)
 
 // For t in [kLeastExponent, kExponentLimit).
 RK_HOST_DEVICE float power_of_two(float t) {

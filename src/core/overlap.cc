@@ -256,8 +256,7 @@ void add_inputs(Regions<kRank>& regions, const Pass& pass) {
 }
 
 template <int kRank>
-[[gnu::flatten]] void check_pass(const Pass& pass, const OuterAxes& outer) {
-  Regions<kRank> regions(outer);
+void add_pass(Regions<kRank>& regions, const Pass& pass) {
   add_inputs(regions, pass);
   const Slots& slots = pass.slots;
   for (int i = 0; i < pass.operand_count; ++i) {
@@ -281,7 +280,31 @@ template <int kRank>
   regions.write("the float32 output", extras.widened, sizes);
   regions.write("the inverse rms", extras.inverse_rms,
                 {pass.batch, pass.tokens, first.norm.across_heads ? 1 : first.heads, 1});
+}
+
+template <int kRank>
+[[gnu::flatten]] void check_pass(const Pass& pass, const OuterAxes& outer) {
+  Regions<kRank> regions(outer);
+  add_pass(regions, pass);
   regions.check();
+}
+
+void add_projection(Regions<kPassRank>& regions, const Projection& projection,
+                    const char* out_name) {
+  const auto add_linear = [&](const Linear& linear) {
+    regions.read("a weight", linear.weight, {1, 1, linear.outputs, projection.hidden});
+    regions.read("a bias", linear.bias, {1, 1, 1, linear.outputs});
+  };
+  regions.read("x", projection.x, {projection.batch, projection.tokens, 1, projection.hidden});
+  regions.read("a norm's weight", projection.norm.weight, {1, 1, 1, projection.hidden});
+  add_linear(projection.gate);
+  Sizes sizes = {projection.batch, projection.tokens, 1, 0};
+  for (int i = 0; i < projection.linear_count; ++i) {
+    add_linear(projection.linears[i]);
+    sizes.back() += projection.linears[i].outputs;
+  }
+  regions.read("the residual", projection.residual, sizes);
+  regions.write(out_name, projection.out, sizes, &projection.residual);
 }
 
 }  // namespace
@@ -309,6 +332,19 @@ void reject_overlap(const Backward& backward, const rk_workspace& workspace) {
   regions.write("the gate's gradient", backward.gate_gradient, sizes);
   const View bytes = {.data = workspace.data, .channel = 1, .dtype = DType::kBool};
   regions.write("the workspace", bytes, {1, 1, 1, static_cast<int64_t>(workspace.bytes)});
+  regions.check();
+}
+
+void reject_overlap(const Projection& projection) {
+  Regions<kPassRank> regions;
+  add_projection(regions, projection, "the output");
+  regions.check();
+}
+
+void reject_overlap(const Projection& projection, const Pass& pass) {
+  Regions<kPassRank> regions;
+  add_pass(regions, pass);
+  add_projection(regions, projection, "the workspace");
   regions.check();
 }
 

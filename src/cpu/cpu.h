@@ -6,6 +6,7 @@
 
 #include "core/elementwise.h"
 #include "core/pass.h"
+#include "core/projection.h"
 
 namespace rk::cpu {
 
@@ -14,6 +15,8 @@ bool fuses_gradient(const Pass& pass, const Operand& operand);
 void run(const Backward& backward, void* workspace, int device, const rk_context& context);
 void fill_zero(const View& weight_gradient, int heads, int width, int device,
                const rk_context& context);
+
+void project(const Projection& projection, int device, const rk_context& context);
 
 void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out, int device,
                const rk_context& context);

@@ -8,6 +8,7 @@
 
 #include "core/elementwise.h"
 #include "core/pass.h"
+#include "core/projection.h"
 
 namespace rk {
 
@@ -27,6 +28,13 @@ struct Backend {
                    const rk_context& context);
   void (*fill_zero)(const View& weight_gradient, int heads, int width, int device,
                     const rk_context& context);
+
+  // `hidden` may be 0, with addresses for x and the weights that must not be read.
+  void (*project)(const Projection& projection, int device, const rk_context& context);
+  // Runs both in one launch, or does nothing and returns false. Linear i feeds operand i. Neither
+  // the projection's `out` nor any operand's `in` has data.
+  bool (*project_append)(const Projection& projection, const Pass& pass, int device,
+                         const rk_context& context);
 
   void (*test_bits)(const Elements& in, BitTest<uint64_t> test, uint8_t* out, int device,
                     const rk_context& context);

@@ -1,7 +1,6 @@
 // Composes a gradient from what the back ends have: passes, and the fused gradient of a norm.
 #include <algorithm>
 
-#include "core/error.h"
 #include "core/overlap.h"
 #include "dispatch/run.h"
 
@@ -85,17 +84,7 @@ void run(const Backward& backward, const Device& device, rk_workspace* workspace
       std::max(backend.workspace_bytes(steps.fused), backend.workspace_bytes(steps.separate));
   void* scratch = workspace != nullptr ? workspace->data : nullptr;
   reject_overlap(backward, {scratch, needed});
-  if (needed > 0) {
-    require(workspace != nullptr, "weight gradients on a GPU need a workspace");
-    if (scratch == nullptr) {
-      workspace->bytes = needed;
-      return;
-    }
-    require(workspace->bytes >= needed, "the workspace must have ", needed, " bytes, got ",
-            workspace->bytes);
-    require(reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
-            "the workspace must be aligned to 16 bytes");
-  }
+  if (!has_workspace(workspace, needed, "weight gradients on a GPU need a workspace")) return;
 
   submit(steps.rotate, device);
   submit(steps.unrotate_first, device);

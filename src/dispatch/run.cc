@@ -47,6 +47,20 @@ void require_runnable(const Pass& pass, const Device& device) {
   device.backend.begin_call(device.context);
 }
 
+bool has_workspace(rk_workspace* workspace, size_t needed, const char* missing) {
+  if (needed == 0) return true;
+  require(workspace != nullptr, missing);
+  if (workspace->data == nullptr) {
+    workspace->bytes = needed;
+    return false;
+  }
+  require(workspace->bytes >= needed, "the workspace must have ", needed, " bytes, got ",
+          workspace->bytes);
+  require(reinterpret_cast<uintptr_t>(workspace->data) % 16 == 0,
+          "the workspace must be aligned to 16 bytes");
+  return true;
+}
+
 void submit(Pass& pass, const Device& device) {
   int kept = 0;
   for (int i = 0; i < pass.operand_count; ++i) {

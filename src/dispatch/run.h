@@ -26,6 +26,10 @@ inline bool is_empty(const Pass& pass, const Operand& operand) {
 // that an earlier call left pending.
 void require_runnable(const Pass& pass, const Device& device);
 
+// False, with the size in the workspace, if the caller must first supply memory. Fails with
+// `missing` if there is no way to say so.
+bool has_workspace(rk_workspace* workspace, size_t needed, const char* missing);
+
 // Drops empty operands, and hands the rest to the back end.
 void submit(Pass& pass, const Device& device);
 

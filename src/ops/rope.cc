@@ -1,4 +1,6 @@
 // rk_rope and its gradient.
+#include "ops/rope.h"
+
 #include <ropekit/ropekit.h>
 
 #include "core/error.h"
@@ -89,12 +91,7 @@ bool is_given(const rk_operand& operand) {
 void forward(const rk_rope_args& args, const rk_context* context) {
   const Tensor q(kQ.in, args.q.in);
   Pass pass;
-  describe_tokens(args.rotation, q, pass);
-  add_operand(kQ, args.q, args, q, pass);
-  const bool with_v = args.cache != nullptr || is_given(args.v);
-  if (with_v || is_given(args.k)) add_operand(kK, args.k, args, q, pass);
-  if (with_v) add_operand(kV, args.v, args, q, pass);
-  if (args.cache != nullptr) describe_cache(*args.cache, q, pass);
+  describe_rope(args, q, pass);
   run(pass, {q.device(), context});
 }
 
@@ -129,6 +126,16 @@ void backward(const rk_rope_backward_args& args, rk_workspace* workspace,
 }
 
 }  // namespace
+
+void describe_rope(const rk_rope_args& args, const Tensor& q, Pass& pass) {
+  describe_tokens(args.rotation, q, pass);
+  add_operand(kQ, args.q, args, q, pass);
+  const bool with_v = args.cache != nullptr || is_given(args.v);
+  if (with_v || is_given(args.k)) add_operand(kK, args.k, args, q, pass);
+  if (with_v) add_operand(kV, args.v, args, q, pass);
+  if (args.cache != nullptr) describe_cache(*args.cache, q, pass);
+}
+
 }  // namespace rk
 
 rk_status rk_rope(const rk_rope_args* args, const rk_context* context) {

@@ -9,7 +9,8 @@ FetchContent_MakeAvailable(googletest)
 add_library(random_calls STATIC random_operators.cc random_pass.cc random_tables.cc scene.cc)
 target_link_libraries(random_calls PUBLIC ropekit rk_options)
 
-add_executable(api_tests api_test.cc operators_test.cc process_test.cc validation_test.cc)
+add_executable(api_tests
+  api_test.cc operators_test.cc process_test.cc project_test.cc validation_test.cc)
 target_link_libraries(api_tests PRIVATE random_calls GTest::gtest_main)
 gtest_discover_tests(api_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 

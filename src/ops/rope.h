@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ropekit/ropekit.h>
+
+#include "core/pass.h"
+#include "core/tensor.h"
+
+namespace rk {
+
+// Checks rk_rope's arguments, and describes them in the blank `pass`. `q` is args.q.in.
+void describe_rope(const rk_rope_args& args, const Tensor& q, Pass& pass);
+
+}  // namespace rk

@@ -17,6 +17,8 @@ Outcome call_rope(Scene& scene);
 Outcome call_rope_backward(Scene& scene);
 Outcome call_rms_norm(Scene& scene);
 Outcome call_rms_norm_backward(Scene& scene);
+Outcome call_project(Scene& scene);
+Outcome call_project_append(Scene& scene);
 Outcome call_operator(Scene& scene);
 Outcome call_table(Scene& scene);
 
@@ -30,6 +32,8 @@ inline constexpr auto kEntries =
                           {"rope_backward", call_rope_backward},
                           {"rms_norm", call_rms_norm},
                           {"rms_norm_backward", call_rms_norm_backward},
+                          {"project", call_project},
+                          {"project_append", call_project_append},
                           {"operator", call_operator},
                           {"table", call_table}});
 

@@ -173,6 +173,22 @@ rk_gating make_gating(Scene& scene, DLDataType dtype, const Sizes& shape, bool h
           .gate_first = scene.option(2)};
 }
 
+Layer few_tokens(Scene& scene) {
+  Layer layer(scene);
+  if (layer.tokens > 5 && !scene.fault()) layer.tokens = RK_MAX_PROJECTED_TOKENS / layer.batch;
+  return layer;
+}
+
+rk_linear make_linear(Scene& scene, DLDataType dtype, int64_t outputs, int64_t hidden) {
+  return {scene.input(dtype, {outputs, hidden}),
+          scene.maybe() ? scene.input(dtype, {outputs}) : nullptr};
+}
+
+// Whether a dense cache can do without slots.
+bool has_single_position(const rk_positions& positions) {
+  return positions.axis_map == nullptr && (positions.ids != nullptr || positions.starts != nullptr);
+}
+
 }  // namespace
 
 Outcome call_rope(Scene& scene) {
@@ -191,9 +207,7 @@ Outcome call_rope(Scene& scene) {
                     .rotation = make_rotation(scene, layer)};
   if (cached || scene.maybe()) args.k = operand(layer.kv_heads, k_norm, !cached);
   if (cached != scene.fault()) args.v = operand(layer.kv_heads, v_norm, false);
-  const rk_positions& positions = args.rotation.positions;
-  const bool single_position =
-      positions.axis_map == nullptr && (positions.ids != nullptr || positions.starts != nullptr);
+  const bool single_position = has_single_position(args.rotation.positions);
   const rk_cache cache = cached ? make_cache(scene, layer, single_position) : rk_cache{};
   if (cached) args.cache = &cache;
   return run(scene, rk_rope, args);
@@ -248,6 +262,43 @@ Outcome call_rms_norm_backward(Scene& scene) {
   if ((gated.gating.gate != nullptr) != scene.fault())
     gated.gate_gradient = scene.output(dtype, shape);
   return run(scene, rk_gated_rms_norm_backward, gated);
+}
+
+Outcome call_project(Scene& scene) {
+  const Layer layer = few_tokens(scene);
+  const int64_t hidden = scene.pick({0, 1, 7, 32, 40, 1030});
+  const int64_t outputs = scene.pick({0, 1, 3, 17, 130});
+  const Norm norm(scene, 1, hidden, kRowFlags);
+  const Sizes shape = layer.per_token({outputs});
+  rk_project_args args{.x = scene.input(layer.dtype, layer.per_token({hidden})),
+                       .norm = norm.get(),
+                       .linear = make_linear(scene, layer.dtype, outputs, hidden),
+                       .residual = scene.maybe() ? scene.input(layer.dtype, shape) : nullptr,
+                       .activation = scene.option(3)};
+  if (scene.maybe()) args.gate = make_linear(scene, layer.dtype, outputs, hidden);
+  args.out = args.residual != nullptr ? scene.output_or(args.residual, layer.dtype, shape)
+                                      : scene.output(layer.dtype, shape);
+  return run(scene, rk_project, args);
+}
+
+Outcome call_project_append(Scene& scene) {
+  Layer layer = few_tokens(scene);
+  const int64_t hidden = scene.pick({0, 1, 3, 9});
+  const Norm norm(scene, 1, hidden, kRowFlags);
+  const Norm q_norm(scene, layer.q_heads, layer.width, kHeadFlags);
+  const Norm k_norm(scene, layer.kv_heads, layer.width, kHeadFlags);
+  const auto linear = [&](int64_t heads) {
+    return make_linear(scene, layer.dtype, heads * layer.width, hidden);
+  };
+  rk_project_append_args args{.x = scene.input(layer.dtype, layer.per_token({hidden})),
+                              .out = scene.output(layer.dtype, layer.shape(layer.q_heads)),
+                              .norm = norm.get(),
+                              .q = {linear(layer.q_heads), q_norm.get()},
+                              .k = {linear(layer.kv_heads), k_norm.get()},
+                              .v = {linear(layer.kv_heads)},
+                              .rotation = make_rotation(scene, layer)};
+  args.cache = make_cache(scene, layer, has_single_position(args.rotation.positions));
+  return run(scene, rk_project_append, args);
 }
 
 }  // namespace ropekit::testing

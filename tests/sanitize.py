@@ -10,7 +10,7 @@ import sys
 import ropekit as rk
 from tests.cases import Rows
 from tests.catalogue import ACROSS, CASES, FUSED
-from tests.checks import run
+from tests.checks import run, runnable
 from tests.memory import Mirror
 
 # Large enough for the launch plans that small inputs never get.
@@ -31,7 +31,7 @@ LARGE = [
 
 def main(device="cuda"):
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    cases = [*CASES.values(), *LARGE]
+    cases = [runnable(case, device) for case in (*CASES.values(), *LARGE)]
     for case in cases:
         arguments = Mirror(device).of(case.but(margin=0).build())
         expected = [IndexError] if getattr(case, "faults", None) in ("error", "slots") else []

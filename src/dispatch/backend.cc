@@ -36,13 +36,27 @@ constexpr Backend kCpu = {
 };
 
 #if RK_WITH_CUDA
+void refuse_gate(const Pass& pass) {
+  if (pass.extras.gate) {
+    fail(RK_UNSUPPORTED, "only the CPU takes a gate: on a GPU, multiply by silu(gate) yourself");
+  }
+}
+
 constexpr Backend kCuda = {
     .in_host_memory = false,
     .begin_call = cuda::begin_call,
-    .forward = cuda::run,
+    .forward =
+        [](const Pass& pass, int device, const rk_context& context) {
+          refuse_gate(pass);
+          cuda::run(pass, device, context);
+        },
     .fuses_gradient = cuda::fuses_gradient,
     .workspace_bytes = cuda::workspace_bytes,
-    .backward = cuda::run,
+    .backward =
+        [](const Backward& backward, void* workspace, int device, const rk_context& context) {
+          refuse_gate(backward.pass);
+          cuda::run(backward, workspace, device, context);
+        },
     .fill_zero = cuda::fill_zero,
     .test_bits = cuda::test_bits,
     .copy = cuda::copy,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ropekit import Norm, _native, rope
+from ropekit._arguments import Pairing, Rounding
 from ropekit._table import Table
 from ropekit._torch.arguments import ACROSS_HEADS, NO_NORM
 from ropekit.hf import _probe
@@ -34,9 +35,9 @@ class Plan(NamedTuple):
     heads_first: bool  # [batch, heads, tokens, width]
     columns: Columns
     dtype: torch.dtype  # of the result: under autocast an fp32 table may widen it
-    pairing: str
+    pairing: Pairing
     offset: int
-    rounding: str
+    rounding: Rounding
     inverse: bool
 
     def operand(self, value: Any) -> tuple[Tensor, tuple[Any, ...]]:

@@ -10,8 +10,10 @@ find_package(CUDAToolkit 12.2 REQUIRED)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/*.cc)
 add_library(rk_cuda OBJECT ${cuda_sources})
-target_link_libraries(rk_cuda PUBLIC rk_options CUDA::cudart_static)
-target_link_libraries(ropekit PRIVATE rk_cuda)
+target_link_libraries(rk_cuda PUBLIC rk_options CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(rk_internal PRIVATE rk_cuda)
+# These only link device code that is compiled already.
+set_target_properties(rk_internal ropekit PROPERTIES CUDA_ARCHITECTURES OFF)
 
 # Contraction would change the bits.
 set(flags --fmad=false --expt-relaxed-constexpr -Xfatbin=-compress-all)

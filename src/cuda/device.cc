@@ -1,5 +1,8 @@
 #include "cuda/device.h"
 
+#include <cuda.h>
+#include <dlfcn.h>
+
 #include <array>
 #include <atomic>
 
@@ -7,6 +10,23 @@
 
 namespace rk::cuda {
 namespace {
+
+// The runtime cannot name or restore a context. The driver is looked up, not linked, so that the
+// library loads where there is none.
+struct Driver {
+  decltype(&cuCtxGetCurrent) get_context;
+  decltype(&cuCtxSetCurrent) set_context;
+};
+
+// Only after a successful call of the runtime, which has then loaded the driver.
+const Driver& driver() {
+  static const Driver loaded = [] {
+    void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+    return Driver{reinterpret_cast<decltype(&cuCtxGetCurrent)>(dlsym(library, "cuCtxGetCurrent")),
+                  reinterpret_cast<decltype(&cuCtxSetCurrent)>(dlsym(library, "cuCtxSetCurrent"))};
+  }();
+  return loaded;
+}
 
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
@@ -23,14 +43,16 @@ void require_success(cudaError_t status, const char* what) {
 }
 
 DeviceGuard::DeviceGuard(int device) {
-  require_success(cudaGetDevice(&previous_), "looking for the current GPU");
-  if (previous_ == device) return;
+  int current = 0;
+  require_success(cudaGetDevice(&current), "looking for the current GPU");
+  driver().get_context(&previous_);
+  if (previous_ != nullptr && current == device) return;
   require_success(cudaSetDevice(device), "selecting the tensors' GPU");
   switched_ = true;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (switched_) cudaSetDevice(previous_);
+  if (switched_) driver().set_context(previous_);
 }
 
 DeviceInfo device_info(int device) {
@@ -42,10 +64,14 @@ DeviceInfo device_info(int device) {
     if (major < 8) {
       fail(RK_UNSUPPORTED, "the GPU must have compute capability 8.0 or newer, got ", major, ".x");
     }
+    // The wait is compiled into code for Hopper on, which a build may lack even on such a GPU.
+    const DeviceGuard guard(device);
+    cudaFuncAttributes code = {};
+    require_success(cudaFuncGetAttributes(&code, probe_kernel()), "loading code for the GPU");
     info = {
         static_cast<int16_t>(attribute(cudaDevAttrMultiProcessorCount, device)),
         static_cast<int16_t>(attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) >> 10),
-        major >= 9};
+        code.ptxVersion >= 90};
     cache[device].store(info, std::memory_order_relaxed);
   }
   return info;

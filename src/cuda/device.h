@@ -7,12 +7,14 @@
 #include <cstddef>
 #include <cstdint>
 
+struct CUctx_st;
+
 namespace rk::cuda {
 
 // Throws RK_DEVICE_ERROR unless `status` is cudaSuccess.
 void require_success(cudaError_t status, const char* what);
 
-// Makes `device` current for its lifetime.
+// Makes `device` current for its lifetime. A thread that had no context is left with none.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -21,7 +23,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = 0;
+  CUctx_st* previous_ = nullptr;
   bool switched_ = false;
 };
 
@@ -32,6 +34,9 @@ struct alignas(8) DeviceInfo {
   int16_t shared_kib;  // of one of them
   bool dependent_launch;
 };
+
+// An empty kernel, compiled as all the others are.
+const void* probe_kernel();
 
 // Cached after the first call.
 DeviceInfo device_info(int device);

@@ -9,12 +9,11 @@
 
 namespace rk::cuda {
 
-// Waits until the previous kernel's writes are visible, and then lets the next one start on its
-// index arithmetic, which this kernel's work hides. Releasing it any earlier is slower.
+// Waits until the previous kernel's writes are visible. No kernel releases the next one early,
+// since an attention kernel may read cache rows before its own wait.
 RK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -25,7 +24,6 @@ RK_DEVICE void wait_for_previous_kernel([[maybe_unused]] unsigned needed) {
       "{ .reg .pred p; setp.eq.u32 p, %0, 1; @p griddepcontrol.wait; @!p griddepcontrol.wait; }" ::
           "r"(needed)
       : "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

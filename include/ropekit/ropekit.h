@@ -91,7 +91,8 @@ typedef struct rk_rms_norm_args {
 
 RK_API rk_status rk_rms_norm(const rk_rms_norm_args* args, const rk_context* context);
 
-/* What the norms of Qwen3.5, Qwen3-Next and Mamba-2 add. Zeroed, it adds nothing. */
+/* What the norms of Qwen3.5, Qwen3-Next and Mamba-2 add. Zeroed, it adds nothing.
+ * A gate works on the CPU only: a GPU call with one gives RK_UNSUPPORTED. Groups work on both. */
 typedef struct rk_gating {
   const DLTensor* gate; /* optional, like x; only read. The result is norm(x) * silu(gate) */
   int64_t group_size;   /* unless 0, each run of this many channels has an rms of its own */

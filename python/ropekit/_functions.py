@@ -136,8 +136,10 @@ def rms_norm(
 
     Args:
         gate: like x. The result is `norm(x) * silu(gate)`. It cannot go with `residual`.
+            CPU only: a GPU call with a gate raises `NotImplementedError`.
         gate_first: `norm(x * silu(gate))` instead, as Mamba-2 does.
         group_size: each run of this many channels has its own rms. The weight is still `[width]`.
+            It works on the CPU and on a GPU.
     """
     return (_traceable() if compiling() else _native).rms_norm(
         x,

@@ -63,6 +63,8 @@ def map_arrays(function, value):
     """Applies `function` to each NumPy array in an argument, or in a dict of arguments."""
     if isinstance(value, np.ndarray):
         return function(value)
+    if isinstance(value, list):
+        return [map_arrays(function, item) for item in value]
     if isinstance(value, dict):
         return {name: map_arrays(function, item) for name, item in value.items()}
     if dataclasses.is_dataclass(value):

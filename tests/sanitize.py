@@ -12,6 +12,7 @@ from tests.cases import Rows
 from tests.catalogue import ACROSS, CASES, FUSED
 from tests.checks import run, runnable
 from tests.memory import Mirror
+from tests.projection import cases as projections
 
 # Large enough for the launch plans that small inputs never get.
 LARGE = [
@@ -27,17 +28,23 @@ LARGE = [
     Rows(shape=(601, 1152), gate="padded", group_size=128),
     Rows(shape=(601, 1152), gate="padded", gate_first=True, backward=True),
 ]
+PROJECTIONS = [
+    *projections.PROJECT_CASES.values(),
+    *projections.APPEND_CASES.values(),
+    projections.APPEND.but(hidden=4096, then=FUSED.but(cache="paged", heads=32, kv_heads=8)),
+]
 
 
 def main(device="cuda"):
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    cases = [runnable(case, device) for case in (*CASES.values(), *LARGE)]
+    cases = [runnable(case, device) for case in (*CASES.values(), *LARGE)] + PROJECTIONS
     for case in cases:
         arguments = Mirror(device).of(case.but(margin=0).build())
-        expected = [IndexError] if getattr(case, "faults", None) in ("error", "slots") else []
+        faults = getattr(getattr(case, "then", case), "faults", None)
+        expected = [IndexError] if faults in ("error", "slots") else []
         try:
             with contextlib.suppress(*expected):
-                run(case, arguments)
+                (projections.run if case in PROJECTIONS else run)(case, arguments)
                 rk.check()
         except Exception as error:
             sys.exit(f"{case}: {error}")

@@ -13,6 +13,7 @@ from ropekit._native import (
     set_cpu_target,
     set_num_threads,
 )
+from ropekit._projection import project, project_append
 from ropekit._table import Table, axis_map, grid_ids
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "check",
     "cpu_targets",
     "grid_ids",
+    "project",
+    "project_append",
     "rms_norm",
     "rope",
     "rope_append",

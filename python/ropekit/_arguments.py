@@ -11,6 +11,7 @@ Array: TypeAlias = Any
 
 Pairing: TypeAlias = Literal["half", "interleaved", "interleaved_to_half", "half_to_interleaved"]
 Rounding: TypeAlias = Literal["fp32", "stepwise"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu"]
 BadPosition: TypeAlias = Literal["error", "keep"]
 
 

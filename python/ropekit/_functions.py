@@ -23,7 +23,7 @@ def compiling() -> bool:
         return False
 
 
-def _traceable() -> Any:
+def traceable() -> Any:
     import ropekit._torch
 
     return ropekit._torch
@@ -57,7 +57,7 @@ def rope(
         bad_position: "keep" leaves a token outside the table unrotated, with no error.
         inverse: rotate the opposite way.
     """
-    result: tuple[Array, Array | None] = (_traceable() if compiling() else _native).rope(
+    result: tuple[Array, Array | None] = (traceable() if compiling() else _native).rope(
         q,
         k,
         table,
@@ -96,7 +96,7 @@ def rope_append(
 
     k and v themselves are never changed, and v is not rotated.
     """
-    return (_traceable() if compiling() else _native).rope_append(
+    return (traceable() if compiling() else _native).rope_append(
         q,
         k,
         v,
@@ -141,7 +141,7 @@ def rms_norm(
         group_size: each run of this many channels has its own rms. The weight is still `[width]`.
             It works on the CPU and on a GPU.
     """
-    return (_traceable() if compiling() else _native).rms_norm(
+    return (traceable() if compiling() else _native).rms_norm(
         x,
         weight,
         eps=eps,

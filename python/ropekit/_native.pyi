@@ -7,6 +7,7 @@ from ropekit._arguments import Array, Cache, Positions
 from ropekit._table import Table
 
 __version__: str
+MAX_PROJECTED_TOKENS: int
 MAX_TABLE_ROWS: int
 NORM_FLAGS: dict[str, int]
 
@@ -35,11 +36,28 @@ def rope_append(
 ) -> Any: ...
 def rms_norm(x: Array, weight: Array | None, /, **options: Any) -> Any: ...
 
+# So do these two. They and their flat forms only check the arguments, and return None, where the
+# framework's own product is faster.
+def project(x: Array, weight: Array, /, **options: Any) -> Any: ...
+def project_append(
+    x: Array,
+    wq: Array,
+    wk: Array,
+    wv: Array,
+    table: Table,
+    positions: Array | Positions | None,
+    cache: Cache,
+    /,
+    **options: Any,
+) -> Any: ...
+
 # These take the arguments of the torch operator, as keywords or as the fields of named tuples.
 # `table`, `positions`, `q_norm` and the other bundles may stand for their parts.
 def flat_rope(*named: tuple[Any, ...], inplace: bool, guard: bool) -> Any: ...
-def flat_rope_append(*named: tuple[Any, ...], inplace: bool, guard: bool) -> Any: ...
+def flat_rope_append(*named: tuple[Any, ...], inplace: bool, guard: bool, **more: Any) -> Any: ...
 def flat_rms_norm(*named: tuple[Any, ...], inplace: bool, guard: bool, **more: Any) -> Any: ...
+def flat_project(*named: tuple[Any, ...], inplace: bool, guard: bool) -> Any: ...
+def flat_project_append(*named: tuple[Any, ...], guard: bool) -> Any: ...
 def rope_backward(*named: tuple[Any, ...], guard: bool, **more: Any) -> Any:
     """Returns the gradients of q, k and their weights. q and k are needed only with a norm.
 

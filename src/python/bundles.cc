@@ -46,10 +46,11 @@ struct Vocabulary {
                                   {"across_heads", RK_NORM_ACROSS_HEADS},
                                   {"after_rotation", RK_NORM_AFTER_ROTATION}}};
   // In the order of Norm::Of.
-  std::array<NormNames, 3> norms{
+  std::array<NormNames, 4> norms{
       {{"q_norm"_name, "q_weight"_name, "q_eps"_name, "q_form"_name, "q_norm.weight"},
        {"k_norm"_name, "k_weight"_name, "k_eps"_name, "k_form"_name, "k_norm.weight"},
-       {"v_norm"_name, "v_weight"_name, "v_eps"_name, "v_form"_name, "v_norm.weight"}}};
+       {"v_norm"_name, "v_weight"_name, "v_eps"_name, "v_form"_name, "v_norm.weight"},
+       {"norm"_name, "x_weight"_name, "x_eps"_name, "x_form"_name, "norm.weight"}}};
   // Each in the order of its C enum.
   Choice pairing{"pairing", {"half", "interleaved", "interleaved_to_half", "half_to_interleaved"}};
   Choice rounding{"rounding", {"fp32", "stepwise"}};

@@ -30,7 +30,7 @@ class Rotation {
 
 class Norm {
  public:
-  enum Of { kQ, kK, kV };
+  enum Of { kQ, kK, kV, kX };
 
   Norm(Call& call, const Arguments& arguments, Of operand);
 

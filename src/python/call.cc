@@ -107,17 +107,25 @@ const DLTensor* Call::lend(const char* name, nb::handle object, bool written) {
   return &array.tensor;
 }
 
+const Array& Call::array_of(const DLTensor* lent) const {
+  return *std::ranges::find(arrays_, lent, [](const Array& a) { return &a.tensor; });
+}
+
+void Call::count_work(const DLTensor* lent) {
+  largest_ = std::max(largest_, array_of(lent).count());
+}
+
 Output Call::adopt(nb::object object, const Framework& framework) {
   Array& array = next(object, &framework, false);
   framework.describe_new(array);
   ask_for_huge_pages(array);
-  largest_output_ = std::max(largest_output_, array.count());
+  largest_ = std::max(largest_, array.count());
   return {std::move(object), &array.tensor};
 }
 
 Output Call::empty_like(const DLTensor* lent) {
   if (lent == nullptr) return {nb::none()};
-  const Array& like = *std::ranges::find(arrays_, lent, [](const Array& a) { return &a.tensor; });
+  const Array& like = array_of(lent);
   return adopt(like.framework->empty_like(like), *like.framework);
 }
 
@@ -139,7 +147,7 @@ rk_context Call::context() const {
 
 bool Call::worth_releasing_gil() const {
   return count_ > 0 && arrays_[0].tensor.device.device_type == kDLCPU &&
-         std::max(arrays_[0].count(), largest_output_) >= kReleaseGilElements;
+         std::max(arrays_[0].count(), largest_) >= kReleaseGilElements;
 }
 
 void Call::mark_written() const {

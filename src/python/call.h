@@ -57,6 +57,9 @@ class Call {
   // Contiguous. A NumPy array if nothing has been read.
   Output empty(DLDataType dtype, std::span<const int64_t> shape);
 
+  // Says that the call reads all of `lent`, as it does its first array, so that it may be large.
+  void count_work(const DLTensor* lent);
+
   // Calls body(const rk_context*), which returns a status, and raises on failure. Large CPU calls
   // release the GIL unless `body` calls back into Python.
   template <typename Body>
@@ -73,11 +76,27 @@ class Call {
     mark_written();
   }
 
+  // The framework's allocator provides the scratch memory, so it is ordered on the right stream.
+  template <typename Args>
+  void run_with_workspace(rk_status (*function)(const Args*, rk_workspace*, const rk_context*),
+                          const Args& args) {
+    rk_workspace workspace{};
+    const auto body = [&](const rk_context* context) {
+      return function(&args, &workspace, context);
+    };
+    run(body);
+    if (workspace.bytes == 0) return;
+    const std::array shape{static_cast<int64_t>(workspace.bytes / sizeof(float) + 1)};
+    workspace.data = empty(to_dlpack(DType::kFloat32), shape).tensor->data;
+    run(body);
+  }
+
  private:
   static constexpr int kMaxArrays = 24;
 
   Array& next(nb::handle object, const Framework* framework, bool written);
   const DLTensor* lend(const char* name, nb::handle object, bool written);
+  const Array& array_of(const DLTensor* lent) const;
   Output adopt(nb::object object, const Framework& framework);
   rk_context context() const;
   bool worth_releasing_gil() const;
@@ -87,7 +106,7 @@ class Call {
   Torch::NoOverrides no_overrides_;
   std::array<Array, kMaxArrays> arrays_;
   int count_ = 0;
-  int64_t largest_output_ = 0;
+  int64_t largest_ = 0;               // elements, of an output or of what count_work() was given
   std::optional<bool> grad_enabled_;  // torch's, looked up at the first tensor
   bool guard_;
   bool declined_ = false;

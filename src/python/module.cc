@@ -48,6 +48,7 @@ NB_MODULE(_native, module) {
     return torch.is_intercepted(torch.has_function_mode());
   });
   bind_pass(module);
+  bind_project(module);
   bind_ops(module);
   bind_table(module);
 }

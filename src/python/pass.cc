@@ -1,6 +1,4 @@
 // The fused pass, the norm and their gradients. _native.pyi gives the signatures.
-#include <array>
-
 #include "python/arguments.h"
 #include "python/bindings.h"
 #include "python/bundles.h"
@@ -109,19 +107,6 @@ nb::object rms_norm(const Arguments& arguments, bool guard) {
   return nb::make_tuple(out.object, sum.object);
 }
 
-// The framework's allocator provides the scratch memory, so it is ordered on the right stream.
-template <typename Args>
-void run_backward(Call& call, rk_status (*function)(const Args*, rk_workspace*, const rk_context*),
-                  const Args& args) {
-  rk_workspace workspace{};
-  const auto body = [&](const rk_context* context) { return function(&args, &workspace, context); };
-  call.run(body);
-  if (workspace.bytes == 0) return;
-  const std::array shape{static_cast<int64_t>(workspace.bytes / sizeof(float) + 1)};
-  workspace.data = call.empty(to_dlpack(DType::kFloat32), shape).tensor->data;
-  call.run(body);
-}
-
 nb::object rope_backward(const Arguments& arguments, bool guard) {
   Call call(guard);
   rk_rope_backward_args args{};
@@ -147,7 +132,7 @@ nb::object rope_backward(const Arguments& arguments, bool guard) {
   args.q.weight = dq_weight.tensor;
   args.k.input = dk.tensor;
   args.k.weight = dk_weight.tensor;
-  run_backward(call, rk_rope_backward, args);
+  call.run_with_workspace(rk_rope_backward, args);
   return nb::make_tuple(dq.object, dk.object, dq_weight.object, dk_weight.object);
 }
 
@@ -169,7 +154,7 @@ nb::object rms_norm_backward(const Arguments& arguments, bool guard) {
   gated.gate_gradient = dgate.tensor;
   args.gradient.input = dx.tensor;
   args.gradient.weight = dweight.tensor;
-  run_backward(call, rk_gated_rms_norm_backward, gated);
+  call.run_with_workspace(rk_gated_rms_norm_backward, gated);
   if (!arguments.find("gate"_name).is_valid()) return nb::make_tuple(dx.object, dweight.object);
   return nb::make_tuple(dx.object, dweight.object, dgate.object);
 }

@@ -25,6 +25,7 @@ from ropekit._torch.arguments import (
 )
 from ropekit._torch.autograd import RmsNorm, Rope, call_rms_norm
 from ropekit._torch.inplace import require_writable, write_back
+from ropekit._torch.projection import project, project_append  # noqa: F401
 
 
 def intercepted() -> bool:

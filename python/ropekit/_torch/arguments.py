@@ -93,7 +93,7 @@ def _expect(name: str, value: object, kind: str, attribute: str) -> None:
         raise TypeError(f"{name} must be a ropekit.{kind}, got {type(value).__name__}")
 
 
-def _split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
+def split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
     if norm is None:
         return None, 0.0, NO_NORM
     _expect(name, norm, "Norm", "eps")
@@ -110,8 +110,8 @@ def split_rope(
 ) -> tuple[RopeTensors, RopeOptions]:
     """`options` are the public function's, by name."""
     _expect("table", table, "Table", "cos")
-    q_weight, q_eps, q_form = _split_norm("q_norm", options["q_norm"])
-    k_weight, k_eps, k_form = _split_norm("k_norm", options["k_norm"])
+    q_weight, q_eps, q_form = split_norm("q_norm", options["q_norm"])
+    k_weight, k_eps, k_form = split_norm("k_norm", options["k_norm"])
     indices, axis_map = (positions, None, None), None
     if isinstance(positions, Positions):
         indices = positions.ids, positions.starts, positions.cu_seqlens
@@ -127,6 +127,6 @@ def split_append(
     v: Tensor, v_norm: Norm | None, cache: Cache
 ) -> tuple[AppendTensors, AppendOptions]:
     _expect("cache", cache, "Cache", "slots")
-    weight, eps, form = _split_norm("v_norm", v_norm)
+    weight, eps, form = split_norm("v_norm", v_norm)
     tensors = AppendTensors(v, weight, cache.k, cache.v, cache.slots, cache.k_scale, cache.v_scale)
     return tensors, AppendOptions(eps, form, cache.layout)

@@ -15,15 +15,16 @@ from ropekit._torch.arguments import Maybe, NormOptions, NormTensors, RopeOption
 from ropekit._torch.autograd import FirstOrderOnly, RmsNorm, Rope
 from ropekit._torch.registry import define
 
-_ROTATION = (
+ROTATION = (
     "Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, Tensor? ids, Tensor? starts, "
     "Tensor? cu_seqlens, float q_eps, int q_form, float k_eps, int k_form, int[]? axis_map, "
     "str pairing, int offset, str rounding, str bad_position, bool inverse"
 )
-_APPEND = (
-    "Tensor v, Tensor? v_weight, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor? slots, "
+CACHE = (
+    "Tensor? v_weight, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor? slots, "
     "Tensor? k_scale, Tensor? v_scale, float v_eps, int v_form, str layout"
 )
+_APPEND = f"Tensor v, {CACHE}"
 _NORM = "Tensor? weight, float eps, bool divide, bool round_before_weight, bool unit_offset"
 _NORM_BACKWARD = (
     "Tensor upstream, Tensor? upstream_sum, Tensor x, Tensor? weight, float eps, "
@@ -61,22 +62,22 @@ def _fake_rope_backward(a: Any) -> tuple[Maybe, ...]:
 
 
 define(
-    f"rope(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
+    f"rope(Tensor q, Tensor? k, {ROTATION}) -> (Tensor, Tensor)",
     _native.flat_rope,
     lambda a: _like(a.q, a.k),
     _differentiate_rope,
 )
-define(f"rope_(Tensor(a!) q, Tensor(b!)? k, {_ROTATION}) -> ()", _native.flat_rope)
+define(f"rope_(Tensor(a!) q, Tensor(b!)? k, {ROTATION}) -> ()", _native.flat_rope)
 define(
-    f"rope_append(Tensor q, Tensor k, {_ROTATION}, {_APPEND}) -> Tensor",
+    f"rope_append(Tensor q, Tensor k, {ROTATION}, {_APPEND}) -> Tensor",
     _native.flat_rope_append,
     lambda a: torch.empty_like(a.q),
 )
 define(
-    f"rope_append_(Tensor(a!) q, Tensor k, {_ROTATION}, {_APPEND}) -> ()", _native.flat_rope_append
+    f"rope_append_(Tensor(a!) q, Tensor k, {ROTATION}, {_APPEND}) -> ()", _native.flat_rope_append
 )
 define(
-    f"rope_backward(Tensor q_upstream, Tensor? k_upstream, Tensor? q, Tensor? k, {_ROTATION}, "
+    f"rope_backward(Tensor q_upstream, Tensor? k_upstream, Tensor? q, Tensor? k, {ROTATION}, "
     "bool weight_gradients) -> (Tensor, Tensor, Tensor, Tensor)",
     _native.rope_backward,
     _fake_rope_backward,

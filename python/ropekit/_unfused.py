@@ -1,0 +1,173 @@
+"""A projection as separate calls around the framework's matrix product, for many tokens.
+
+The native module has checked the arguments, and none needs a gradient.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from ropekit import _native
+from ropekit._arguments import Activation, Array, Norm
+
+
+class _Torch:
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self.functional = self.torch.nn.functional
+        self.array = importlib.import_module("ropekit._torch.from_numpy").as_tensor
+
+    def product(self, h: Array, weight: Array, bias: Array | None) -> Array:
+        kind = "cuda" if h.is_cuda else "cpu"
+        casting = self.torch.is_autocast_enabled(kind)
+        with self.torch.autocast(kind, enabled=False) if casting else nullcontext():
+            return self.functional.linear(h, self.array("weight", weight), self.array("bias", bias))
+
+    def products(self, h: Array, weights: Sequence[Array], biases: Sequence[Array]) -> Any:
+        """Slices of one packed weight take one product."""
+        weight, bias = self._joined(weights), self._joined(biases)
+        if weight is None or (bias is None and any(each is not None for each in biases)):
+            return [self.product(h, *linear) for linear in zip(weights, biases, strict=True)]
+        return self.product(h, weight, bias).split([len(each) for each in weights], -1)
+
+    def _joined(self, parts: Sequence[Array]) -> Array | None:
+        if not all(isinstance(x, self.torch.Tensor) and x.is_contiguous() for x in parts):
+            return None
+        first = parts[0]
+        end = first.data_ptr()
+        for part in parts:
+            if part.data_ptr() != end:
+                return None
+            end += part.nbytes
+        storage = first.untyped_storage()
+        if end > storage.data_ptr() + storage.nbytes():  # neighbours by chance
+            return None
+        rows, columns = sum(map(len, parts)), first.shape[1:]
+        return first.as_strided((rows, *columns), (*columns, 1))
+
+    def gated(self, h: Array, linear: Any, gate: Any, activation: Activation) -> Array:
+        z = self.product(h, *gate)
+        if activation == "silu":
+            z = self.functional.silu(z, inplace=True)
+        else:
+            z = self.functional.gelu(z, approximate="none" if activation == "gelu" else "tanh")
+        return z.mul_(self.product(h, *linear))
+
+
+class _CuPy:
+    def __init__(self) -> None:
+        self.xp = sys.modules["cupy"]
+
+    def array(self, name: str, value: Array) -> Array:
+        return self.xp.asarray(value)
+
+    def product(self, h: Array, weight: Array, bias: Array | None) -> Array:
+        p = h @ self.array("weight", weight).T
+        if bias is not None:
+            p += self.array("bias", bias)
+        return p.astype(h.dtype, copy=False)
+
+    def products(self, h: Array, weights: Sequence[Array], biases: Sequence[Array]) -> Any:
+        return [self.product(h, *linear) for linear in zip(weights, biases, strict=True)]
+
+    def gated(self, h: Array, linear: Any, gate: Any, activation: Activation) -> Array:
+        z = self.product(h, *gate).astype(np.float32)
+        if activation == "gelu":
+            share = importlib.import_module("cupyx.scipy.special").ndtr(z)
+        else:
+            tanh_logit = math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z)
+            share = 1 / (1 + self.xp.exp(-(z if activation == "silu" else tanh_logit)))
+        return (z * share).astype(h.dtype) * self.product(h, *linear)
+
+
+class _NumPy(_CuPy):
+    """NumPy has no fast product of 16-bit values and no GELU, so those stay with the kernel."""
+
+    def __init__(self) -> None:
+        self.xp = np
+
+    def array(self, name: str, value: Array) -> Array:
+        if not hasattr(value, "detach"):
+            return value
+        bits = value.detach().view(getattr(sys.modules["torch"], f"int{8 * value.itemsize}"))
+        return bits.numpy().view(str(value.dtype).removeprefix("torch."))
+
+    def product(self, h: Array, weight: Array, bias: Array | None) -> Array:
+        if h.dtype == np.float32:
+            return super().product(h, weight, bias)
+        return self.gated(h, (weight, bias), (None, None), "silu")
+
+    def gated(self, h: Array, linear: Any, gate: Any, activation: Activation) -> Array:
+        weight, bias = linear
+        options = {"norm": None, "bias": bias, "gate": gate[0], "gate_bias": gate[1]}
+        options |= {"activation": activation, "residual": None, "inplace": False}
+        step = _native.MAX_PROJECTED_TOKENS
+        groups = np.split(h, range(step, len(h), step))
+        return np.concatenate([_native.project(group, weight, **options) for group in groups])
+
+
+def _begin(x: Array, norm: Norm | None) -> tuple[_Torch | _CuPy, Array]:
+    """The framework, and the products' input as a matrix."""
+    if norm is not None:
+        x = _native.rms_norm(
+            x,
+            norm.weight,
+            eps=norm.eps,
+            divide=norm.divide,
+            round_before_weight=norm.round_before_weight,
+            unit_offset=norm.unit_offset,
+            inplace=False,
+        )
+    kind = _NumPy if isinstance(x, np.ndarray) else _Torch if hasattr(x, "is_cuda") else _CuPy
+    return kind(), x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def project(
+    x: Array,
+    norm: Norm | None,
+    linear: tuple[Array, Array | None],
+    gate: tuple[Array | None, Array | None],
+    activation: Activation,
+    residual: Array | None,
+    inplace: bool,
+) -> Array:
+    """`linear` and `gate` are each a weight and a bias."""
+    framework, h = _begin(x, norm)
+    if gate[0] is None:
+        y = framework.product(h, *linear)
+    else:
+        y = framework.gated(h, linear, gate, activation)
+    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    if residual is None:
+        return y
+    stream = framework.array("the residual", residual)
+    if inplace:
+        stream += y
+        return residual
+    y += stream
+    return y
+
+
+def project_append(
+    x: Array,
+    norm: Norm | None,
+    weights: Sequence[Array],
+    biases: Sequence[Array | None],
+    caches: tuple[Array, Array],
+    append: Callable[..., Array],
+) -> Array:
+    """`append(q=, k=, v=)` is the pass."""
+    framework, h = _begin(x, norm)
+    widths = [cache.shape[-1] for cache in (caches[0], *caches)]
+    q, k, v = (
+        p.reshape(*x.shape[:-1], p.shape[-1] // width, width)
+        for p, width in zip(framework.products(h, weights, biases), widths, strict=True)
+    )
+    return append(q=q, k=k, v=v)

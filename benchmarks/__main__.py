@@ -9,6 +9,7 @@ import sys
 BENCHMARKS = {
     "fused": ("kernels.fused", "the fused pass and the rotation alone, beside every peer"),
     "rms_norm": ("kernels.rms_norm", "the norm of a hidden state, beside every peer"),
+    "project": ("kernels.project", "the projections, beside the product alone, on a GPU or CPU"),
     "sweep": ("kernels.sweep", "every option and many shapes"),
     "training": ("kernels.training", "norm and rotation, forward and backward"),
     "cpu": ("kernels.cpu", "the fused pass on one CPU thread, and on more"),

@@ -11,12 +11,13 @@ from benchmarks.common.report import Report
 from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting
 from benchmarks.interfaces import wall_time
 from benchmarks.interfaces.calls import INTERFACES
-from benchmarks.kernels import compare
+from benchmarks.kernels import compare, project
 from benchmarks.kernels.sweep_cases import WORKLOADS, runs_on
 from benchmarks.operators import gpu, peers
 from benchmarks.operators.cases import all_cases
 from benchmarks.peers import EAGER, formulas, pytorch
 from benchmarks.workloads import Hidden, HiddenBuffers, Layer, assert_near, verify
+from benchmarks.workloads.projections import PARTS, Model
 
 TOKENS = 128
 
@@ -132,6 +133,16 @@ def test_the_time_is_what_a_call_adds_to_each_layer(monkeypatch):
     monkeypatch.setattr(in_model, "_durations", durations)
     sites = [in_model.elementwise([torch.ones(1, 64)]) for _ in range(2)]
     assert in_model.added_times({"floor": sites}, 1, 60) == {"floor": (1.25, 0)}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_the_projections_agree_with_their_peers(part, device, monkeypatch):
+    model = Model(128, 2, 1, 64, 192, biases=True, activation="gelu_tanh")
+    monkeypatch.setattr(project, "MODELS", {"small": model})
+    monkeypatch.setattr(project, "STREAMED_BYTES", 1 << 18)
+    task = project.Task("", model, part, 3, torch.bfloat16, device, torch.get_num_threads(), 1)
+    assert {OURS, project.PRODUCT, FLOOR} <= project.measure(task).keys()
+    project._pool.cache_clear()
 
 
 def test_layers_share_their_positions_and_nothing_else():

@@ -40,6 +40,12 @@ def test_bench_checks_its_results(device, capsys):
     assert "Every result is right" in capsys.readouterr().out
 
 
+def test_bench_checks_the_projection(device, capsys):
+    shape = ["--hidden", "200", "--q-heads", "4", "--kv-heads", "1"]
+    assert _cli.main(["bench", *shape, "--tokens", "3", "--device", device]) == 0
+    assert "Every result is right" in capsys.readouterr().out
+
+
 def test_bench_notices_a_wrong_result(monkeypatch, capsys):
     right = rk.rope_append
     monkeypatch.setattr(rk, "rope_append", lambda *arguments: right(*arguments, inverse=True))

@@ -106,17 +106,18 @@ class _Model:
             output = _first(site.call()) if self.calling else site.fresh[0]
             torch.mm(_matrix(output, self.tokens, self.read), self.reader, out=self.result)
 
-    def capture(self) -> Call:
-        if self.device.type == "cpu":
-            return self.run
-        graph = torch.cuda.CUDAGraph()
-        # torch.cuda.graph() would also collect garbage, which takes longer than the measurement.
-        graph.capture_begin()
-        try:
-            self.run()
-        finally:
-            graph.capture_end()
-        return graph.replay
+
+def _capture(run: Call, device: torch.device) -> Call:
+    if device.type == "cpu":
+        return run
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph() would also collect garbage, which takes longer than the measurement.
+    graph.capture_begin()
+    try:
+        run()
+    finally:
+        graph.capture_end()
+    return graph.replay
 
 
 @cache
@@ -154,15 +155,24 @@ def _durations(replays: Sequence[Call], device: torch.device) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
 
 
-def _batch(replays: Sequence[Call], device: torch.device) -> list[list[float]]:
+def _batch(replays: Sequence[Call], round_count: int, device: torch.device) -> list[list[float]]:
     """Each replay's duration in each round. Shuffling spreads drift and neighbours over all."""
     count = len(replays)
-    order = [i for _ in range(1 + ROUNDS_PER_BATCH) for i in random.sample(range(count), count)]
+    order = [i for _ in range(1 + round_count) for i in random.sample(range(count), count)]
     durations = _durations([replays[i] for i in order], device)
-    rounds = [[0.0] * count for _ in range(1 + ROUNDS_PER_BATCH)]
+    rounds = [[0.0] * count for _ in range(1 + round_count)]
     for place, (i, duration) in enumerate(zip(order, durations, strict=True)):
         rounds[place // count][i] = duration
     return rounds[1:]  # The first began on an idle device.
+
+
+def time_in_turns(
+    runs: Sequence[Call], warm_up: Call, round_count: int, device: torch.device
+) -> list[list[float]]:
+    """Each run's duration in each round. On a GPU each is a CUDA graph."""
+    with _capturable(device):
+        warm_up()
+        return _batch([_capture(run, device) for run in runs], round_count, device)
 
 
 def _estimate(rounds: Sequence[Sequence[float]], with_call: int, without: int) -> Estimate:
@@ -190,11 +200,11 @@ def added_times(
     with _capturable(device):
         for model in models:
             model.run(layers=1)  # cuBLAS sets up for each stream and shape outside a capture
-        replays = [model.capture() for model in models]
+        replays = [_capture(model.run, device) for model in models]
         rounds: list[list[float]] = []
         deadline = time.perf_counter() + seconds * len(contenders)
         while True:
-            rounds += _batch(replays, device)
+            rounds += _batch(replays, ROUNDS_PER_BATCH, device)
             estimates = {
                 name: _estimate(rounds, i, baselines[site.fresh[0].data_ptr()])
                 for i, (name, site) in enumerate(zip(contenders, firsts, strict=True))

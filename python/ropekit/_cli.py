@@ -55,7 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     shape = _demo.Shape()
     bench.add_argument(
-        "--tokens", type=_count, nargs="+", default=[1, 32, 256, 2048], help="tokens in a call"
+        "--tokens",
+        type=_count,
+        nargs="+",
+        default=argparse.SUPPRESS,
+        help="tokens in a call (default: 1 32 256 2048, or with --hidden 1 4 16)",
+    )
+    bench.add_argument(
+        "--hidden", type=_count, help="time project_append, from a hidden state of this size"
     )
     bench.add_argument("--q-heads", type=_count, default=shape.q_heads, help="query heads")
     bench.add_argument("--kv-heads", type=_count, default=shape.kv_heads, help="key heads")
@@ -83,8 +90,9 @@ def _run(argv: Sequence[str]) -> int:
     if options.command == "demo":
         right = _demo.run(_demo.Shape(), [1, 256, 2048], "all")
     else:
-        shape = _demo.Shape(options.q_heads, options.kv_heads, options.width)
-        right = _demo.run(shape, options.tokens, options.device)
+        shape = _demo.Shape(options.q_heads, options.kv_heads, options.width, options.hidden)
+        lengths = getattr(options, "tokens", [1, 4, 16] if shape.hidden else [1, 32, 256, 2048])
+        right = _demo.run(shape, lengths, options.device)
     return 0 if right else 1
 
 

@@ -10,7 +10,7 @@ import importlib.util
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,7 @@ from ropekit._arguments import Array
 BLOCK_SIZE = 16
 EPS = 1e-6
 THETA = 1e6
+TOLERANCE, PRODUCT_TOLERANCE = 4, 32  # eps. The second allows for a long sum in float32.
 COLUMNS = "{:>8}{:>10}{:>12}{:>12}{:>10}{:>12}  {}"
 
 
@@ -33,6 +34,7 @@ class Shape:
     q_heads: int = 32
     kv_heads: int = 8
     width: int = 128
+    hidden: int | None = None  # with it, the job starts at the hidden state
 
 
 class Layer:
@@ -54,6 +56,7 @@ class Layer:
 
         self.xp = xp
         self.qkv = normal(tokens, v_start + shape.kv_heads, shape.width)
+        self.largest = self.qkv  # of what the job reads
         self.q, self.k = self.qkv[:, :k_start], self.qkv[:, k_start:v_start]
         self.v = self.qkv[:, v_start:]
         self.q_norm, self.k_norm = (rk.Norm(normal(shape.width), EPS) for _ in "qk")
@@ -72,14 +75,17 @@ class Layer:
             self.q, self.k, self.v, self.table, self.positions, self.cache, self.q_norm, self.k_norm
         )
 
+    def normalised(self, x: Array, norm: rk.Norm, precision: str) -> Array:
+        x = self.xp.asarray(x, dtype=getattr(self.xp, precision))
+        return x / self.xp.sqrt((x * x).mean(-1)[..., None] + norm.eps) * norm.weight
+
     def plain(self, precision: str = "float32") -> Array:
         """The same job in the framework's own operations."""
         xp, half = self.xp, self.q.shape[-1] // 2
         cos, sin = self.table.cos[self.positions, None], self.table.sin[self.positions, None]
 
         def transform(heads: Array, norm: rk.Norm) -> Array:
-            x = xp.asarray(heads, dtype=getattr(xp, precision))
-            x = x / xp.sqrt((x * x).mean(-1)[..., None] + norm.eps) * norm.weight
+            x = self.normalised(heads, norm, precision)
             a, b = x[..., :half], x[..., half:]
             rotated = xp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
             return xp.asarray(rotated, dtype=heads.dtype)
@@ -92,6 +98,53 @@ class Layer:
         return [q, self.cache.k, self.cache.v]
 
 
+@lru_cache(maxsize=1)
+def _weight(rows: int, hidden: int, dtype: str) -> Array:
+    values = np.random.default_rng(1).standard_normal((rows, hidden), np.float32)
+    return (values * hidden**-0.5).astype(dtype)
+
+
+class ProjectedLayer(Layer):
+    """Adds the hidden state, its norm and the projection's weight."""
+
+    def __init__(
+        self, shape: Shape, tokens: int, dtype: str, xp: ModuleType, place: Callable[[Any], Array]
+    ) -> None:
+        super().__init__(shape, tokens, dtype, xp, place)
+        assert shape.hidden is not None
+        values = place(
+            np.random.default_rng(2).normal(size=(tokens + 1, shape.hidden)).astype(dtype)
+        )
+        self.x, self.norm = values[1:], rk.Norm(values[0], EPS)
+        q_end, kv_rows = shape.q_heads * shape.width, shape.kv_heads * shape.width
+        self.largest = self.weight = place(_weight(q_end + 2 * kv_rows, shape.hidden, dtype))
+        self.weights = self.weight[:q_end], self.weight[q_end:-kv_rows], self.weight[-kv_rows:]
+
+    def fused(self) -> Array:
+        rest = self.table, self.positions, self.cache, self.norm
+        return rk.project_append(
+            self.x, self.weights, *rest, q_norm=self.q_norm, k_norm=self.k_norm
+        )
+
+    def plain(self, precision: str = "float32") -> Array:
+        h = self.xp.asarray(self.normalised(self.x, self.norm, precision), dtype=self.x.dtype)
+        if self.xp is np:  # which has no fast product in float16
+            h = h.astype(precision)
+        product = h @ self.xp.asarray(self.weight, dtype=h.dtype).T
+        self.qkv[...] = product.reshape(self.qkv.shape)
+        return super().plain(precision)
+
+
+def _layer(
+    shape: Shape,
+    tokens: int,
+    dtype: str,
+    xp: ModuleType = np,
+    place: Callable[[Any], Array] = np.asarray,
+) -> Layer:
+    return (ProjectedLayer if shape.hidden else Layer)(shape, tokens, dtype, xp, place)
+
+
 def find_gpu() -> tuple[str | None, str]:
     """The name of the GPU to use, or None and the reason."""
     if not rk.built_with_cuda():
@@ -102,13 +155,9 @@ def find_gpu() -> tuple[str | None, str]:
     return (cuda.get_device_name(), "") if cuda.is_available() else (None, "torch finds no GPU")
 
 
-def _on_host(shape: Shape, tokens: int, dtype: str) -> Layer:
-    return Layer(shape, tokens, dtype, np, np.asarray)
-
-
 def _error(shape: Shape, tokens: int, dtype: str, results: list[Array]) -> float:
     """The largest distance from float64 arithmetic, in roundings of the largest value."""
-    exact = _on_host(shape, tokens, dtype)
+    exact = _layer(shape, tokens, dtype)
     pairs = zip(results, exact.results(exact.plain("float64")), strict=True)
     errors = [np.abs(a.astype(np.float64) - b).max() / np.abs(b).max() for a, b in pairs]
     return float(np.max(errors) / np.finfo(dtype).eps)
@@ -121,27 +170,35 @@ def _row(tokens: int, dtype: str, times: Sequence[float], right: bool, verdict: 
     return right
 
 
+def _verdict(shape: Shape, error: float) -> tuple[bool, str]:
+    return error <= (
+        PRODUCT_TOLERANCE if shape.hidden else TOLERANCE
+    ), f"within {error:.1f} eps of float64"
+
+
 def _run_cpu(shape: Shape, tokens: int, dtype: str) -> bool:
-    layer = _on_host(shape, tokens, dtype)
+    layer = _layer(shape, tokens, dtype)
     error = _error(shape, tokens, dtype, layer.results(layer.fused()))
-    times = [_timing.wall_time([call]) for call in (layer.fused, layer.plain, layer.qkv.copy)]
-    return _row(tokens, dtype, times, error <= 4, f"within {error:.1f} eps of float64")
+    times = [_timing.wall_time([call]) for call in (layer.fused, layer.plain, layer.largest.copy)]
+    return _row(tokens, dtype, times, *_verdict(shape, error))
 
 
 def _run_gpu(shape: Shape, tokens: int, dtype: str) -> bool:
     torch = importlib.import_module("torch")
-    host = _on_host(shape, tokens, dtype)
-    expected = host.results(host.fused())
-    moved = 2 * host.qkv.nbytes
+    host = _layer(shape, tokens, dtype)
+    moved = 2 * host.largest.nbytes
     place = partial(torch.as_tensor, device="cuda")
-    layers = [Layer(shape, tokens, dtype, torch, place) for _ in range(_timing.set_count(moved))]
+    layers = [_layer(shape, tokens, dtype, torch, place) for _ in range(_timing.set_count(moved))]
     results = [array.cpu().numpy() for array in layers[0].results(layers[0].fused())]
     rk.check()
-    same = all(a.tobytes() == b.tobytes() for a, b in zip(results, expected, strict=True))
-    right = same and _error(shape, tokens, dtype, results) <= 4
-    ways = zip(*((layer.fused, layer.plain, layer.qkv.neg) for layer in layers), strict=True)
+    right, verdict = _verdict(shape, _error(shape, tokens, dtype, results))
+    if not shape.hidden:  # devices may sum a product in different orders
+        pairs = zip(results, host.results(host.fused()), strict=True)
+        right = right and all(a.tobytes() == b.tobytes() for a, b in pairs)
+        verdict = "the same bits as the CPU"
+    ways = zip(*((layer.fused, layer.plain, layer.largest.neg) for layer in layers), strict=True)
     times = [_timing.graph_time(calls, moved) for calls in ways]
-    return _row(tokens, dtype, times, right, "the same bits as the CPU")
+    return _row(tokens, dtype, times, right, verdict)
 
 
 def _heading(title: str, peer: str) -> None:
@@ -156,6 +213,8 @@ def run(shape: Shape, lengths: Sequence[int], device: str) -> bool:
     gpu, reason = (None, "") if device == "cpu" else find_gpu()
     if device == "cuda" and gpu is None:
         raise ValueError(reason)
+    if shape.hidden:
+        print(f"RMS norm + QKV projection from {shape.hidden:,} channels, and then")
     print(
         f"RMS norm + rotation + paged-cache append: {shape.q_heads} query and {shape.kv_heads} KV"
         f" heads of {shape.width}. Microseconds per call."

@@ -14,7 +14,6 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import ropekit as rk
-from ropekit.hf import _norm, _pending, _rotation
 
 VOCABULARY = 300
 TOKENS = 12
@@ -147,13 +146,13 @@ def _inputs(model):
             yield module, {"input_values": torch.randn(1, 4000, generator=generator)}
 
 
-def _first_tensor(output):
+def first_tensor(output):
     while not isinstance(output, torch.Tensor):
         output = output[0]
     return output
 
 
-def _call(module, arguments):
+def call(module, arguments):
     weight = next(module.parameters())
     torch.manual_seed(0)
     return module(**{
@@ -202,7 +201,7 @@ def build(model_type):
             for module, arguments in _inputs(model):
                 try:
                     with torch.no_grad():
-                        assert _first_tensor(_call(module, arguments)).isfinite().all()
+                        assert first_tensor(call(module, arguments)).isfinite().all()
                 except Exception:
                     if module is model:
                         raise
@@ -221,7 +220,7 @@ def results(model, parts):
     model.zero_grad()
     found = {}
     for path, arguments in parts:
-        output = _first_tensor(_call(model.get_submodule(path), arguments))
+        output = first_tensor(call(model.get_submodule(path), arguments))
         found[f"output of {path or 'the model'}"] = output.detach().float()
         if output.requires_grad:
             upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
@@ -245,24 +244,28 @@ def errors(actual, expected):
 
 @contextlib.contextmanager
 def counting():
-    """Counts ropekit's calls by kind. Use it on a model that has run, so that no probe counts."""
+    """Counts ropekit's calls by kind."""
     counts = Counter()
-    rotate, normalise = _rotation.Plan.run, _norm.Step.run
 
-    def count_rotation(plan, q, k, table):
-        result = rotate(plan, q, k, table)
-        counts["rotation"] += 1
-        counts["rotation with norm"] += isinstance(q, _pending.Pending) and bool(q.norm)
-        return result
+    def counted(name, kinds):
+        function = getattr(rk, name)
 
-    def count_norm(step, x, residual=None):
-        counts["norm" if residual is None else "norm with add"] += 1
-        return normalise(step, x, residual)
+        def call(*arguments, **keywords):
+            result = function(*arguments, **keywords)
+            counts.update(kinds(inspect.signature(function).bind(*arguments, **keywords).arguments))
+            return result
 
-    with (
-        mock.patch.object(_rotation.Plan, "run", count_rotation),
-        mock.patch.object(_norm.Step, "run", count_norm),
-    ):
+        return mock.patch.object(rk, name, call)
+
+    def rotation(given):
+        extras = {"q_norm": "rotation with norm", "cache": "append"}
+        return ["rotation", *(kind for name, kind in extras.items() if given.get(name))]
+
+    def norm(given):
+        extras = {"residual": "norm with add", "gate": "norm with gate"}
+        return [kind for name, kind in extras.items() if name in given] or ["norm"]
+
+    with counted("rope", rotation), counted("rope_append", rotation), counted("rms_norm", norm):
         yield counts
 
 
@@ -276,7 +279,6 @@ def compare(model, parts):
         stock_half = None
 
     report = rk.hf.patch(model)
-    results(model, parts)
     with counting() as counts:
         found = errors(results(model, parts), expected)
     wrong = {name: error for name, error in found.items() if not error < 2e-3}
@@ -284,7 +286,7 @@ def compare(model, parts):
     with torch.no_grad():  # takes the direct path
         for path, arguments in parts:
             name = f"output of {path or 'the model'}"
-            output = _first_tensor(_call(model.get_submodule(path), arguments)).float()
+            output = first_tensor(call(model.get_submodule(path), arguments)).float()
             assert (output - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
 
     if stock_half is not None:

@@ -8,8 +8,12 @@ A family is a directory of transformers.models. Exits with 1 if any gives a wron
 import argparse
 import collections
 import copy
+import functools
 import multiprocessing
+import statistics
 import sys
+import time
+import timeit
 import warnings
 
 import torch
@@ -33,8 +37,21 @@ def _untouched(model_type):
     return not rk.hf.patch(model).replaced
 
 
-def examine(model_type):
-    """The state, whether a rotation was replaced, and a remark."""
+@torch.no_grad()
+def _costs(model, parts):
+    """The CPU seconds that `patch` takes, and that the first call takes more than the second."""
+
+    def run():
+        for path, arguments in parts:
+            families.call(model.get_submodule(path), arguments)
+
+    steps = functools.partial(rk.hf.patch, model), run, run
+    patch, first, second = (timeit.timeit(x, timer=time.process_time, number=1) for x in steps)
+    return patch, first - second
+
+
+def examine(model_type, costs):
+    """The state, whether a rotation was replaced, and a remark. Adds to `costs`."""
     if _untouched(model_type):
         return "left alone", False, "patch changes nothing"
     try:
@@ -43,6 +60,7 @@ def examine(model_type):
         return "not built", False, f"{type(error).__name__}: {error}"
     stock = copy.deepcopy(model)
     try:
+        costs.append(_costs(copy.deepcopy(model), parts))
         report, counts = families.compare(model, parts)
     except Exception as error:
         remark = f"{type(error).__name__}: {error}"
@@ -55,7 +73,9 @@ def examine(model_type):
     left = {
         e.detail for e in report.left if e.kind == "rotation" or "RMS" in e.detail.split(":")[0]
     }
-    left = sorted(left) + report.fallbacks
+    # Nor do an add or an append, which depend on what surrounds a norm or a rotation.
+    others = "the residual add", "the cache append"
+    left = sorted(left) + [note for note in report.fallbacks if not note.startswith(others)]
     if counts["rotation"] and not counts["rotation with norm"]:
         rotating = {entry.module for entry in report.replaced if entry.kind == "rotation"}
         for entry in report.replaced:
@@ -73,7 +93,8 @@ def examine(model_type):
 
 
 def _job(model_type):
-    return model_type, *examine(model_type)
+    costs = []
+    return model_type, *examine(model_type, costs), costs
 
 
 def main():
@@ -90,10 +111,11 @@ def main():
         *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     })  # fmt: skip
     families.build("llama")  # so that every worker inherits the imports
-    states, rotated = collections.defaultdict(list), set()
+    states, rotated, costs = collections.defaultdict(list), set(), []
     with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=16) as pool:
-        for model_type, state, rotation, remark in pool.imap_unordered(_job, model_types):
+        for model_type, state, rotation, remark, cost in pool.imap_unordered(_job, model_types):
             print(f"{model_type:32} {state:13} {' '.join(remark.split())[:260]}", flush=True)
+            costs += cost
             family = model_type_to_module_name(model_type)
             states[family].append(state)
             rotated |= {family} if rotation else set()
@@ -101,6 +123,8 @@ def main():
     print(f"\ntransformers {transformers.__version__}, {len(states)} families:")
     print(", ".join(f"{totals[state]} {state}" for state in STATES))
     print(f"{len(rotated)} ran with their rotation replaced")
+    for name, times in zip(("patch", "the first call"), zip(*costs, strict=True), strict=False):
+        print(f"{name} adds {statistics.median(times):.2f} s, and at most {max(times):.2f}")
     return int(totals["wrong"] > 0)
 
 

@@ -1,5 +1,7 @@
 """A quick part of `python -m tests.hf.sweep`."""
 
+import re
+
 import pytest
 import torch
 
@@ -13,13 +15,13 @@ FAMILIES = {
     "qwen3_5_text": (True, True),
     "gemma3_text": (True, True),
     "deepseek_v3": (False, True),
-    "olmo2": (True, False),
+    "olmo2": (True, True),
     "glm4": (False, True),
     "phi3": (False, True),
     "cohere": (False, False),
     "qwen3_vl": (True, True),
     "gpt_oss": (False, True),
-    "llama4_text": (False, True),
+    "llama4_text": (True, True),
 }
 
 
@@ -28,7 +30,7 @@ def test_outputs_and_gradients_stay_the_same(device, model_type):
     model, parts = families.build(model_type)
     report, counts = families.compare(model.to(device), parts)
     assert not report.fallbacks
-    assert all("LayerNorm" in entry.detail or "Gated" in entry.detail for entry in report.left)
+    assert all(re.search("LayerNorm|l2norm", entry.detail) for entry in report.left)
     assert counts["rotation"] > 0
     assert (counts["rotation with norm"] > 0, counts["norm with add"] > 0) == FAMILIES[model_type]
 

@@ -16,44 +16,7 @@ from torch.testing import assert_close
 import ropekit as rk
 from ropekit.hf import _tables
 from tests.hf import families
-
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-ALL_FUSED = {"rotation": 2, "rotation with norm": 2, "norm with add": 2, "norm": 3}
-
-
-@pytest.fixture(scope="module")
-def template():
-    return families.build("qwen3")[0]
-
-
-@pytest.fixture
-def stock(template, device):
-    return copy.deepcopy(template).to(device)
-
-
-@pytest.fixture
-def model(stock):
-    patched = copy.deepcopy(stock)
-    rk.hf.patch(patched)
-    return patched
-
-
-@pytest.fixture
-def ids(device):
-    return torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0)).to(device)
-
-
-def calls(model, ids):
-    model(ids)
-    with families.counting() as counts:
-        model(ids)
-    return +counts
-
-
-def gradients(model, ids):
-    model.zero_grad()
-    model(ids, labels=ids, use_cache=False).loss.backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+from tests.hf.checks import ALL_FUSED, CLOSE, calls, gradients
 
 
 def test_only_this_model_changes_and_unpatch_undoes_it(model, stock, ids):
@@ -76,7 +39,7 @@ def test_only_this_model_changes_and_unpatch_undoes_it(model, stock, ids):
 def test_the_report_reads_well(model):
     lines = [" ".join(line.split()) for line in str(rk.hf.patch(model)).splitlines()]
     assert lines[0] == "ropekit replaced 13 operations and left 0"
-    assert "2 x model.layers.*.self_attn.q_norm norm: round(x / rms) * w" in lines
+    assert "2 x model.layers.*.self_attn.q_norm norm: (x / rms) * w" in lines
     assert (
         "2 x model.layers.*.self_attn rotation: "
         "apply_rotary_pos_emb, half pairs, in one pass with q_norm and k_norm"
@@ -174,7 +137,9 @@ def test_peft_adapters(stock, ids, patch_first):
     def adapt(model):
         torch.manual_seed(0)
         config = peft.LoraConfig(
-            target_modules=["q_proj", "v_proj"], modules_to_save=["k_norm"], init_lora_weights=False
+            target_modules=["q_proj", "v_proj"],
+            modules_to_save=["input_layernorm"],
+            init_lora_weights=False,
         )
         return peft.get_peft_model(model, config)
 

@@ -2,13 +2,14 @@
 
 import copy
 import importlib.util
+import inspect
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import ropekit as rk
-from tests.hf import families
+from tests.hf import checks, families
 
 SOURCE = """
 import torch
@@ -68,20 +69,7 @@ def make_inputs(device):
 
 
 def check(block, inputs):
-    """Patches a copy, asserts that it behaves as the original, and counts ropekit's calls."""
-    stock = block.to(inputs[0].device)
-    patched = copy.deepcopy(stock)
-    report = rk.hf.patch(patched)
-    patched(*inputs)
-
-    def results(model):
-        output = model(*inputs)
-        wanted = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
-        return output, torch.autograd.grad(output.sin().sum(), wanted, allow_unused=True)
-
-    with families.counting() as counts:
-        assert_close(results(patched), results(stock), rtol=1e-3, atol=1e-3)
-    return report, +counts
+    return checks.check(block.to(inputs[0].device), *inputs)
 
 
 def test_unknown_names_are_recognised_by_behaviour(tmp_path, device):
@@ -96,10 +84,13 @@ def test_unknown_names_are_recognised_by_behaviour(tmp_path, device):
         ("wide = x.float()", "wide = x.float() - x.float().mean(-1, keepdim=True)"),
         ("wide = x.float()", "wide = x.float().clamp(-500, 500)"),
         ("(wide * scale)", "(wide * scale.detach())"),
-        ("+ self.eps)", "+ 2 * self.eps)"),
+        ("+ self.eps)", "- self.eps)"),
+        ("(wide * scale)", "(wide * scale).half()"),
+        ("(wide * scale)", "(wide * scale * 1.0000001)"),
+        ("wide.square()", "wide[..., 1:].square()"),
+        (".mean(-1,", ".mean(-2,"),
         ("keepdim=True) + self.eps)", "keepdim=True).clamp(min=self.eps))"),
         (".mean(-1,", ".sum(-1,"),
-        ("(wide * scale).to(x.dtype)", "(x * scale.to(x.dtype))"),
         ("(wide * scale)", "(wide * scale * (2 if self.training else 1))"),
     ],
 )
@@ -109,20 +100,34 @@ def test_a_near_norm_is_left(tmp_path, device, old, new):
     assert [entry.module for entry in report.left] == ["first", "second", "last"]
 
 
+def test_a_norm_that_rounds_otherwise_is_fused_in_fp32_alone(tmp_path, device):
+    stock = load(tmp_path, "(wide * scale).to(x.dtype)", "(x * scale.to(x.dtype))").Norm(16)
+    model, x = copy.deepcopy(stock.to(device)), make_inputs(device)[0]
+    report = rk.hf.patch(model)
+    assert checks.calls(model, x) == {"norm": 1}
+    assert torch.equal(model.bfloat16()(x.bfloat16()), stock.bfloat16()(x.bfloat16()))
+    assert report.fallbacks == [
+        "Norm: it is an RMS norm, but rounds in a way that ropekit does not"
+    ]
+
+
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "inside"),
     [
-        ("-x[..., 8:], x", "x[..., 8:], x"),
-        ("k * cos + turn(k) * sin", "k * cos - turn(k) * sin"),
-        ("k * cos + turn(k) * sin", "k"),
-        ("q * cos + turn(q) * sin", "1.01 * (q * cos + turn(q) * sin)"),
-        ("turn(q) * sin", "turn(q).detach() * sin"),
+        ("-x[..., 8:], x", "x[..., 8:], x", 0),
+        ("k * cos + turn(k) * sin", "k * cos - turn(k) * sin", 2),
+        ("k * cos + turn(k) * sin", "k", 1),
+        ("q * cos + turn(q) * sin", "1.01 * (q * cos + turn(q) * sin)", 2),
+        ("turn(q) * sin", "turn(q).detach() * sin", 1),
+        ("turn(q) * sin", "turn(k) * sin", 1),
+        ("turn(q) * sin", "turn(q) * sin[:, :, :1]", 1),
     ],
 )
-def test_a_near_rotation_is_left(tmp_path, device, old, new):
+def test_of_a_near_rotation_only_true_ones_inside_are_replaced(tmp_path, device, old, new, inside):
     report, counts = check(load(tmp_path, old, new).Block(), make_inputs(device))
-    assert counts == {"norm": 2, "norm with add": 1}
-    assert report.left == [("", "rotation", "spin: it matches none of ropekit's rotations")]
+    if "cos - turn" not in new:  # which is two rotations, in opposite directions
+        assert "spin: it" in str(report.left + report.fallbacks)
+    assert counts["rotation"] == inside
 
 
 @pytest.mark.parametrize(
@@ -136,8 +141,11 @@ def test_a_near_rotation_is_left(tmp_path, device, old, new):
         ("with torch.no_grad(): q, k = q * 1, self.first(k)", False),
         ("k = k + q", False),
         ("q = self.second(q)", True),
-        ("k = k * q.shape[1]", False),
+        ("k = k * q.shape[1]", True),
         ("self.enabled = False", False),
+        ("torch.mul(source, 2, out=source)", False),
+        ("[each.zero_() for each in [source]]", False),
+        ("q[0].zero_(); source.zero_()", False),
         ("k = k.transpose(1, 2).reshape(2, 3, 5, 16)", True),
     ],
 )
@@ -155,7 +163,6 @@ def test_what_comes_between_norm_and_rotation_sees_the_same_values(tmp_path, dev
     [
         (lambda cos: cos * torch.linspace(0.5, 1, 16, device=cos.device), "different angles"),
         (lambda cos: cos.requires_grad_(), "needs a gradient"),
-        (lambda cos: cos[:, :1], "one table row for each token"),
     ],
 )
 def test_a_table_that_ropekit_cannot_take_runs_the_original(tmp_path, device, change, reason):
@@ -203,3 +210,30 @@ def test_torchs_own_rms_norm(device, affine):
     norm = torch.nn.RMSNorm(16, eps=1e-5, elementwise_affine=affine)
     assert check(families.randomise(norm), make_inputs(device)[:1])[1] == {"norm": 1}
     assert not check(torch.nn.RMSNorm((3, 16), 1e-5, affine), make_inputs(device)[:1])[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "name", "settings", "formula"),
+    [
+        ("qwen3_next", "Qwen3NextRMSNormGated", {}, "(x / rms) * w * silu(z)"),
+        ("mamba2", "MambaRMSNormGated|Mamba2RMSNormGated", {}, "(x * silu(z) / rms) * w"),
+        ("zamba2", "Zamba2RMSNormGated", {"group_size": 16}, "(x * silu(z) / rms) * w, in groups"),
+    ],
+)
+def test_gated_norms(device, dtype, family, name, settings, formula):
+    code = vars(importlib.import_module(f"transformers.models.{family}.modeling_{family}"))
+    kind = next(code[each] for each in name.split("|") if each in code)
+    if "group_size" in inspect.signature(kind).parameters:
+        settings = {"group_size": 64, **settings}
+    stock = families.randomise(kind(64, **settings)).to(device)
+    x, z = (torch.randn(4, 50, 64, device=device, requires_grad=True) for _ in range(2))
+    report, counts = check(stock, (x, z))
+    assert report.replaced == [("", "norm", formula)]
+    assert counts == {"norm with gate": 1}
+    model, x, z = copy.deepcopy(stock.to(dtype)), x.to(dtype), z.to(dtype)
+    report = rk.hf.patch(model)
+    assert_close(model(x, z), stock(x, z))
+    if dtype == torch.bfloat16:  # it rounds at the same places
+        assert (model(x, z) != stock(x, z)).float().mean() < 0.002
+    assert not report.fallbacks

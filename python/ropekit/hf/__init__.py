@@ -1,170 +1,150 @@
-"""Speeds up a transformers model in place: `ropekit.hf.patch(model)`."""
+"""Speeds up a PyTorch model in place: `ropekit.hf.patch(model)`."""
 
 from __future__ import annotations
 
 import inspect
-import re
+import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 import ropekit._torch  # noqa: F401  (registers the operators)
-from ropekit.hf import _norm
-from ropekit.hf._probe import Mismatch
-from ropekit.hf._report import Entry, Report
-from ropekit.hf._rewrite import Rewrite, table_parameters
+from ropekit.hf import _modules, _survey, _trial
+from ropekit.hf._operation import Operation
+from ropekit.hf._proof import Proof
+from ropekit.hf._report import Entry, Kind, Report, Site
+from ropekit.hf._rewrite import Scope
+from ropekit.hf._sites import Follow
 
 __all__ = ["Entry", "Report", "patch", "unpatch"]
 
-T = TypeVar("T")
-
-# Only to name, in the report, rotations that cannot be probed.
-_ROTATION_NAME = re.compile(r"_?(\w+_)?apply_(\w+_)?(rotary|rope)\w*|rotate_queries_or_keys")
+_DISPLACED = "something else has replaced its forward"
 
 
-def _slot(module: nn.Module) -> str:
-    """Where the module keeps its forward. accelerate's hooks move it aside."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
-def _installed(module: nn.Module) -> Any:
-    """The function that `patch` gave this module, if it is still in place."""
-    function = getattr(vars(module).get(_slot(module)), "__func__", None)
-    return function if function and getattr(function, "ropekit", [None])[0] is function else None
-
-
-def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
-    """nn.DataParallel copies attributes, which would leave a replica running the original."""
-    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    function = _installed(module)
-    if function is not None:
-        _install(replica, function)
-    return replica
-
-
-def _install(module: nn.Module, function: Callable[..., Any]) -> None:
-    vars(module)[_slot(module)] = MethodType(function, module)
-    vars(module)["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
-
-
-def _check_own_forward(module: nn.Module) -> None:
-    current = getattr(getattr(module, _slot(module)), "__func__", None)
-    # FSDP2 puts a module in a subclass, whose forward may wrap the one that was stored.
-    if current is None or inspect.unwrap(current) is not inspect.unwrap(type(module).forward):
-        raise Mismatch("something else has replaced its forward")
-    if _slot(module) in vars(module) and not any(
-        vars(base).get("forward") is current for base in type(module).__mro__
-    ):
-        raise Mismatch("something else has replaced its forward")
-
-
-def _rotations_named(kind: type) -> set[str]:
-    """The rotation functions and methods that a class's own methods mention."""
-    return {
-        name
-        for method in vars(next(c for c in kind.__mro__ if "forward" in vars(c))).values()
-        if inspect.isfunction(method) and inspect.isfunction(function := inspect.unwrap(method))
-        for name in function.__code__.co_names
-        if table_parameters(function.__globals__.get(name)) or _ROTATION_NAME.fullmatch(name)
-    }
+def _resembles_norm(module: nn.Module) -> bool:
+    has_epsilon = any("eps" in name and type(x) is float for name, x in vars(module).items())
+    has_parts = any(next(child.parameters(), None) is not None for child in module.children())
+    return not has_parts and (has_epsilon or "Norm" in type(module).__name__)
 
 
 class _Patcher:
+    """Layers repeat, so each distinct one is examined once."""
+
     def __init__(self) -> None:
         self.report = Report()
-        self.norms: dict[nn.Module, _norm.NormRule] = {}
+        self.journal = self.report._journal
+        self.caches = Scope(self.journal, frozenset(), False, None)
+        self.norms: set[nn.Module] = set()
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self.sites: dict[nn.Module, list[Site]] = {}
+        self._trials: dict[type, list[Proof]] = {}
         self._made: dict[object, Any] = {}
 
-    def _once(self, key: object, make: Callable[..., T], *arguments: Any) -> T:
-        """Layers repeat, so each distinct one is examined once."""
-        if key not in self._made:
-            try:
-                self._made[key] = make(*arguments)
-            except Mismatch as mismatch:
-                self._made[key] = str(mismatch)
-        made: T | str = self._made[key]
-        if isinstance(made, str):
-            raise Mismatch(made)
-        return made
+    def _state(self, module: nn.Module, kind: Kind, fused: bool, detail: str) -> None:
+        site = Site(kind, "", self.journal)
+        site.fused, site.detail = fused, detail
+        self.sites.setdefault(module, []).append(site)
 
-    def examine_norm(self, path: str, module: nn.Module) -> None:
-        try:
-            _check_own_forward(module)
-            rule = self._once(_norm.identity(module), _norm.NormRule, module)
-        except Mismatch as mismatch:
-            if "Norm" in type(module).__name__:
-                self.report.left.append(Entry(path, "norm", f"{type(module).__name__}: {mismatch}"))
-            return
-        self.norms[module], self.forwards[module] = rule, rule.forward
-        self.report.replaced.append(Entry(path, "norm", rule.description))
-        self.report._notes.append(rule.fallbacks)
-
-    def examine_parent(self, path: str, module: nn.Module) -> None:
-        kind, report = type(module), self.report
-        norms = frozenset(name for name, child in module._modules.items() if child in self.norms)
-        named = self._once(kind, _rotations_named, kind)
-        if not (norms or named) or not inspect.isfunction(inspect.unwrap(kind.forward)):
-            return
-        try:
-            _check_own_forward(module)
-            rewrite = self._once((kind, norms), Rewrite, kind.forward, norms)
-        except Mismatch as mismatch:
-            report.left += [
-                Entry(path, "rotation", f"{name}: {mismatch}") for name in sorted(named)
-            ]
-            return
-        if rewrite.forward is not None:
-            self.forwards[module] = rewrite.forward
-        fused = " and ".join(dict.fromkeys(rewrite.deferred))
-        done = {site.name: site.description for site in rewrite.sites}
-        for name, description in done.items():
-            detail = f"{name}, {description}" + (f", in one pass with {fused}" if fused else "")
-            report.replaced.append(Entry(path, "rotation", detail))
-        for name in sorted(named - done.keys() | rewrite.refused.keys()):
-            reason = rewrite.refused.get(
-                name, "it is not a function of cos and sin called by forward"
+    def examine_norm(self, module: nn.Module) -> None:
+        kind = type(module)
+        form: Any = _DISPLACED
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm | nn.modules.batchnorm._NormBase):
+            form = "it is not an RMS norm"
+        elif _modules.has_own_forward(module):
+            form = _trial.try_norm(
+                MethodType(kind.forward, module), self._trials.setdefault(kind, [])
             )
-            report.left.append(Entry(path, "rotation", f"{name}: {reason}"))
-        for name in dict.fromkeys(rewrite.added):
-            report.replaced.append(Entry(path, "residual add", f"in one pass with {name}"))
-        report._notes += [site.fallbacks for site in rewrite.sites]
+        if isinstance(form, str):
+            if "norm" in kind.__name__.lower():
+                self._state(module, "norm", False, f"{kind.__name__}: {form}")
+            return
+        if kind not in self._made:
+            site = Operation("norm", kind.__name__, self.journal)
+            site.fused = True
+            self._made[kind] = _modules.make_forward(kind, site)
+        self.norms.add(module)
+        self.forwards[module] = self._made[kind]
+        self._state(module, "norm", True, str(form))
 
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    def examine_parent(self, module: nn.Module) -> None:
+        kind = type(module)
+        norms = frozenset(name for name, child in module._modules.items() if child in self.norms)
+        has_layers = any(
+            layer in self.forwards
+            for child in module.children()
+            if isinstance(child, nn.ModuleList | nn.ModuleDict)
+            for layer in child.children()
+        )
+        helpers = frozenset(
+            type(x) for x in vars(module).values() if callable(x) and type(x) is not MethodType
+        )
+        key = (
+            kind,
+            norms,
+            has_layers,
+            helpers,
+            *map(type, module.children() if not has_layers else ()),
+        )
+        if key not in self._made:
+            self._made[key] = None
+            forward = MethodType(kind.forward, module)
+            is_worthwhile = (
+                has_layers or _survey.table_modules(module) or _survey.clues(forward, norms)
+            )
+            if is_worthwhile and _survey.unbind(forward)[0] is not None:
+                site = Follow(
+                    f"{kind.__name__}.forward", Scope(self.journal, norms, has_layers, self.caches)
+                )
+                version = site.version(kind.forward, module)
+                is_rewritten = version and version.rewrite.code
+                self._made[key] = site, _modules.make_forward(kind, site) if is_rewritten else None
+        if self._made[key] is None:
+            return
+        site, function = self._made[key]
+        if not _modules.has_own_forward(module):
+            for finding in dict.fromkeys(site.findings()):
+                if finding.kind != "residual add":
+                    name = finding.detail.split(",")[0].split(":")[0]
+                    self._state(module, finding.kind, False, f"{name}: {_DISPLACED}")
+            return
+        self.sites.setdefault(module, []).append(site)
+        if function is not None:
+            self.forwards[module] = function
 
 
 def patch(model: nn.Module) -> Report:
-    """Fuses the model's RMS norms, rotations and residual adds, and says what it did.
+    """Fuses the model's RMS norms, rotations, residual adds and cache appends, and says so.
 
-    Each is first run on a small probe, and replaced only if ropekit gives the same result. Only
-    this model changes, and not its parameters. Patching twice is the same as patching once.
+    A call is replaced only while it is proven to compute what ropekit does. Only this model
+    changes, and not its parameters. Patching twice is the same as patching once.
     """
     unpatch(model)
     patcher = _Patcher()
-    modules = list(model.named_modules())
-    for path, module in modules:
-        if _norm.resembles_norm(module):
-            patcher.examine_norm(path, module)
-    for path, module in modules:
-        if module not in patcher.norms:
-            patcher.examine_parent(path, module)
-    for module, forward in patcher.forwards.items():
-        _install(module, forward)
-    return patcher.report
+    modules = [
+        (path, module)
+        for path, module in model.named_modules()
+        if inspect.isfunction(inspect.getattr_static(type(module), "forward"))
+    ]
+    for _, module in modules:
+        if _resembles_norm(module):
+            patcher.examine_norm(module)
+    for _, module in reversed(modules):  # a layer before the stack that holds it
+        if module not in patcher.norms and module not in patcher.sites:
+            patcher.examine_parent(module)
+    report = patcher.report
+    for path, module in sorted(modules, key=lambda each: each[1] not in patcher.norms):
+        report._sites += [(path, type(module), site) for site in patcher.sites.get(module, ())]
+        if module in patcher.forwards:
+            _modules.install(module, patcher.forwards[module])
+            report._patched.append((path, weakref.ref(module)))
+    return report
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
-    _check_model(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
-        if _installed(module) is not None:
-            vars(module).pop("_replicate_for_data_parallel", None)
-            if _slot(module) == "forward":
-                del vars(module)["forward"]
-            else:
-                vars(module)[_slot(module)] = MethodType(type(module).forward, module)
+        _modules.uninstall(module)

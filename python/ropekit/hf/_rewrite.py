@@ -1,296 +1,313 @@
-"""Edits a module's own forward, so that no attention or layer code is copied per family.
-
-    q = self.q_norm(x).transpose(1, 2)       q = swap(defer(self.q_norm, x))
-    q, k = rotate(q, k, cos, sin)        ->  q, k = site(rotate, q, k, cos, sin)
-
-    h = residual + h                         normed, h = add_norm(self.norm, residual, h)
-    h = self.mlp(self.norm(h))           ->  h = self.mlp(normed)
-
-Each helper checks its arguments on every call, and does what the original did if it cannot fuse.
-"""
+"""Recompiles a model's own functions with sites in them, so that no code is copied per family."""
 
 from __future__ import annotations
 
 import ast
 import copy
 import inspect
-import re
-from collections.abc import Callable, Iterator
-from types import FunctionType
+import threading
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from ropekit.hf import _pending, _source
-from ropekit.hf._norm import add_norm
-from ropekit.hf._probe import Mismatch
-from ropekit.hf._rotation import Site
+from ropekit.hf import _append, _lazy, _source, _steps, _survey, _transform, _trial
+from ropekit.hf._modules import children, home
+from ropekit.hf._operation import Operation
+from ropekit.hf._proof import Mismatch
+from ropekit.hf._report import Finding, Journal, Site
+from ropekit.hf._sites import Add, Follow, Update, call_layer, call_module
+from ropekit.hf._survey import Flow, Survey, last_name, walk
+from ropekit.hf._transform import PREFIX, Transform
 
-_PREFIX = "_ropekit_"
-_HELPERS = {
-    "watched": _source.watched,
-    "add_norm": add_norm,
-    "defer": _pending.defer,
-    "force": _pending.force,
-    "reshape": _pending.reshape,
-    "swap": _pending.swap,
+_HELPERS: dict[str, Any] = {
+    **{
+        name: getattr(_lazy, name)
+        for name in ("begin", "force", "quiet", "settle", "settled", "swap")
+    },
+    **{name: getattr(_append, name) for name in ("grow", "index_copy", "index_put")},
+    "add": _steps.add,
+    "join": _steps.join,
+    "layer": call_layer,
 }
+_CACHE_CODE = "transformers.cache_utils", "transformers.generation.continuous_batching"
+_lock = threading.RLock()
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def _signature(function: object) -> inspect.Signature:
-    if isinstance(function, nn.Module):  # the `kernels` package wraps functions in modules
-        return inspect.signature(function.forward)
-    return inspect.signature(function) if inspect.isfunction(function) else inspect.Signature()
+class Scope:
+    """The code that one kind of module runs. `norms` are the names of its norm modules."""
+
+    def __init__(
+        self, journal: Journal, norms: frozenset[str], has_layers: bool, caches: Scope | None
+    ) -> None:
+        self.journal, self.norms, self.has_layers = journal, norms, has_layers
+        self.caches = caches or self  # the scope of the caches' code
+        self._rewrites: dict[tuple[CodeType, int], Rewrite] = {}
+
+    def version(self, decorated: Any, owner: Any) -> Version:
+        functions = _source.chain(decorated)
+        function = functions[-1]
+        if not inspect.isfunction(function):
+            raise Mismatch("it is not a Python function")
+        if self.caches is self and not home(function).startswith(_CACHE_CODE):
+            raise Mismatch("ropekit does not know it")
+        key = function.__code__, id(function.__globals__)
+        with _lock:
+            if key not in self._rewrites:
+                self._rewrites[key] = Rewrite(self)  # first, as a function may call itself
+                self._rewrites[key].fill(function, owner)
+            return Version(self._rewrites[key], functions)
 
 
-def table_parameters(function: object) -> list[str]:
-    """The parameters that would hold a table. Only functions with some are run on a probe."""
-    names = list(_signature(function).parameters)
-    if "cos" in names and "sin" in names:
-        return ["cos", "sin"]
-    return [name for name in names if re.fullmatch("freqs_cis?", name)][:1]
+class Version:
+    """A rewritten function under the original's decorators.
 
+    `lazy` is the same for a caller that is rewritten too: it takes and returns lazy values.
+    """
 
-def _helper(name: str, *arguments: ast.expr) -> ast.Call:
-    call = ast.Call(ast.Name(_PREFIX + name, ast.Load()), list(arguments), [])
-    return ast.copy_location(call, arguments[0])
+    def __init__(self, rewrite: Rewrite, functions: list[FunctionType]) -> None:
+        self.rewrite = rewrite
+        self._made_from = [(x, x.__code__, x.__defaults__, x.__kwdefaults__) for x in functions]
+        self.function, self.lazy = functions[0], None
+        if rewrite.code is not None:
+            self.function = self._bind(functions, _lazy.begin, _lazy.force)
+            if all(map(_source.is_transparent, functions[:-1])):
+                self.lazy = self._bind(functions, _lazy.current, lambda value: value)
 
+    def _bind(self, functions: list[FunctionType], start: Any, finish: Any) -> FunctionType:
+        assert self.rewrite.code is not None
+        helpers = self.rewrite.helpers | {"start": start, "finish": finish}
+        cells = {PREFIX + name: CellType(helper) for name, helper in helpers.items()}
+        return _source.redecorate(
+            functions, _source.remake(functions[-1], self.rewrite.code, cells)
+        )
 
-def _target(statement: ast.AST) -> str | None:
-    match statement:
-        case ast.Assign(targets=[ast.Name(id=name)]):
-            return name
-    return None
-
-
-def _changes_state(node: ast.AST) -> bool:
-    """Whether work that is moved past `node` might see other values, or another grad mode."""
-    match node:
-        case ast.AugAssign() | ast.Subscript(ctx=ast.Store()) | ast.With() | ast.Try():
-            return True
-        case ast.Attribute(attr=name):
-            return name.endswith("_") or name == "set_grad_enabled"
-        case ast.keyword(arg="out" | "inplace") | ast.Name(id="locals" | "vars"):
-            return True
-    return False
-
-
-def _steps(block: list[ast.stmt], index: int) -> Iterator[tuple[list[ast.stmt], ast.stmt, bool]]:
-    """A statement or, for an `if`, those inside: each one's block, and whether it changes state."""
-    node = block[index]
-    if isinstance(node, ast.If) and not any(map(_changes_state, ast.walk(node.test))):
-        for branch in node.body, node.orelse:
-            for inner in range(len(branch)):
-                yield from _steps(branch, inner)
-    else:
-        yield block, node, any(map(_changes_state, ast.walk(node)))
-
-
-def _force_all(names: set[str], place: ast.stmt) -> list[ast.stmt]:
-    template = "try: {0} = {1}force({0})\nexcept NameError: pass\n"
-    tree = ast.parse("".join(template.format(name, _PREFIX) for name in sorted(names)))
-    for node in ast.walk(tree):
-        ast.copy_location(node, place)
-    return tree.body
-
-
-def _make_site(function: Callable[..., Any], call: ast.Call) -> tuple[Site, list[ast.expr]]:
-    """The site, and the expressions for its q, k, cos and sin."""
-    signature, tables = _signature(function), table_parameters(function)
-    written = [*call.args, *(keyword.value for keyword in call.keywords)]
-    try:
-        bound = signature.bind(*call.args, **{str(k.arg): k.value for k in call.keywords}).arguments
-        names = list(signature.parameters)
-        operands = [name for name in names[: min(map(names.index, tables))] if name in bound]
-        slots = [bound[name] if name else None for name in [*operands, ""][:2] + [*tables, ""][:2]]
-        constants = [None if node in slots else ast.literal_eval(node) for node in written]
-    except (TypeError, ValueError, KeyError):
-        raise Mismatch("it is given more than tensors, tables and constants") from None
-    if len(operands) not in (1, 2) or any(isinstance(node, ast.Starred) for node in written):
-        raise Mismatch("it does not take one or two tensors")
-    sources = [slots.index(node) if node in slots else None for node in written]
-    count, keywords = len(call.args), [str(keyword.arg) for keyword in call.keywords]
-
-    def invoke(function: Callable[..., Any], *given: Any) -> Any:
-        values = [c if s is None else given[s] for s, c in zip(sources, constants, strict=True)]
-        return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
-
-    name = ast.unparse(call.func)
-    site = Site(name, function, invoke, paired=len(operands) == 2, complex_=len(tables) == 1)
-    return site, [ast.Constant(None) if node is None else node for node in slots]
+    def is_current(self) -> bool:
+        """Reloading a module in a notebook changes its functions in place."""
+        for function, code, defaults, keyword_defaults in self._made_from:
+            if (
+                function.__code__ is not code
+                or function.__defaults__ is not defaults
+                or function.__kwdefaults__ is not keyword_defaults
+            ):
+                return False
+        return True
 
 
 class Rewrite:
-    """A class's forward, changed for an instance whose recognised norms are named `norms`."""
+    """One function's sites, and its code with them. `code` is None if the original serves."""
 
-    def __init__(self, decorated: Any, norms: frozenset[str]) -> None:
-        self.original = inspect.unwrap(decorated)
-        self.norms = norms
-        self.sites: list[Site] = []
-        self.refused: dict[str, str] = {}  # why each rotation function was left
-        self.deferred: list[str] = []  # norms that the rotation takes in
-        self.added: list[str] = []  # norms that take in a residual add
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.code: CodeType | None = None
+        self.helpers = dict(_HELPERS)
+        self.takes = 0  # how many parameters after `self` may be lazy
+        self._sites: list[Site] = []
+        self._left: list[Finding] = []
+        self._roles: dict[ast.AST, str] = {}
+        self._names: dict[ast.AST, list[str]] = {}
 
-        tree = _source.definition(self.original)
-        self._self = self.original.__code__.co_varnames[0]
-        stock = copy.deepcopy(tree.body)
-        self._fuse_rotations(tree.body)
-        for node in list(ast.walk(tree)):
-            for field in ("body", "orelse"):
-                if isinstance(getattr(node, field, None), list):
-                    self._fuse_adds(getattr(node, field))
+    def findings(self) -> list[Finding]:
+        return [each for site in self._sites for each in site.findings()] + self._left
 
-        self.forward: FunctionType | None = None
-        if self.sites or self.added:
-            watched = ast.Call(ast.Name(_PREFIX + "watched", ast.Load()), [], [])
-            tree.body = [ast.copy_location(ast.If(watched, stock, tree.body), tree)]
-            helpers = _HELPERS | {f"site{i}": site.__call__ for i, site in enumerate(self.sites)}
-            helpers = {_PREFIX + name: helper for name, helper in helpers.items()}
-            self.forward = _source.redecorate(
-                decorated, _source.build(self.original, tree, helpers)
-            )
-            self.forward.ropekit = self.forward, self  # type: ignore[attr-defined]
-
-    def _norm_name(self, node: ast.AST) -> str | None:
-        """For `self.name(one argument)`, where that is a recognised norm."""
-        match node:
-            case ast.Call(ast.Attribute(ast.Name(id=owner), name), [argument], []):
-                if owner == self._self and name in self.norms:
-                    return None if isinstance(argument, ast.Starred) else name
-        return None
-
-    def _replace_calls(self, statement: ast.stmt) -> Iterator[ast.Call]:
-        code = self.original.__code__
-        for call in [node for node in ast.walk(statement) if isinstance(node, ast.Call)]:
-            if not isinstance(call.func, ast.Name) or call.func.id in code.co_varnames:
-                continue
-            function: Any = self.original.__globals__.get(call.func.id)
-            if not table_parameters(function):
-                continue
-            try:
-                site, arguments = _make_site(function, call)
-            except Mismatch as mismatch:
-                self.refused[call.func.id] = str(mismatch)
-                continue
-            new = _helper(f"site{len(self.sites)}", call.func, *arguments)
-            call.func, call.args, call.keywords = new.func, new.args, []
-            self.sites.append(site)
-            yield call
-
-    def _fuse_rotations(self, body: list[ast.stmt]) -> None:
-        found = [(i, call) for i, node in enumerate(body) for call in self._replace_calls(node)]
-        last_use = {
-            operand.id: call.lineno
-            for _, call in found
-            for operand in call.args[1:3]
-            if isinstance(operand, ast.Name)
-        }
-        end = found[-1][0] + 1 if found else 0
-        steps = [(index, *step) for index in range(end) for step in _steps(body, index)]
-        assignments: list[tuple[int, Any]] = [
-            (index, node)
-            for index, _, node, barrier in steps
-            if not barrier and node.lineno < last_use.get(_target(node) or "", 0)
-        ]
-        useful = [(index, node) for index, node in assignments if self._holds_back(node.value)]
-        if not useful:
-            return
-
-        start, names = useful[0][0], {node.targets[0].id for _, node in useful}
-        unforced = {operand for _, call in found for operand in call.args[1:3]}
-        for index, node in assignments:
-            if index >= start and _target(node) in names:
-                node.value = self._lazy(node.value, unforced)
-        for statement in body[start:end]:
-            _Forcer(names, unforced).visit(statement)
-        body[end:end] = _force_all(names, body[end - 1])  # a branch may skip the rotation
-        for index, block, node, barrier in steps:
-            if barrier and index >= start:
-                position = block.index(node)
-                block[position:position] = _force_all(names, node)
-
-    def _holds_back(self, node: ast.expr) -> bool:
-        match node:
-            case ast.Call(ast.Attribute(attr="transpose"), [ast.Constant(1), ast.Constant(2)], []):
-                return True
-            case ast.Call(ast.Attribute(inner, "view" | "reshape"), _, []):
-                return self._holds_back(inner)
-            case ast.IfExp(body=first, orelse=second):
-                return self._holds_back(first) or self._holds_back(second)
-        return self._norm_name(node) is not None
-
-    def _lazy(self, node: ast.expr, unforced: set[ast.expr]) -> ast.expr:
-        """`node`, changed so that it may give a Pending, and may be given one."""
-        match node:
-            case ast.Name():
-                unforced.add(node)
-            case ast.Call(norm, [argument]) if (name := self._norm_name(node)) is not None:
-                self.deferred.append(name)
-                return _helper("defer", norm, self._lazy(argument, unforced))
-            case ast.Call(
-                ast.Attribute(inner, "transpose"), [ast.Constant(1), ast.Constant(2)], []
-            ):
-                return _helper("swap", self._lazy(inner, unforced))
-            case ast.Call(ast.Attribute(inner, "view" | "reshape" as method), shape, []):
-                if isinstance(inner, ast.Name) or self._holds_back(inner):
-                    inner = self._lazy(inner, unforced)
-                    return _helper("reshape", inner, ast.Constant(method), *shape)
-            case ast.IfExp():
-                node.body = self._lazy(node.body, unforced)
-                node.orelse = self._lazy(node.orelse, unforced)
-        return node
-
-    def _first_norm(self, holder: Any, field: str | int, names: set[str]) -> ast.expr | None:
-        """If a norm of one of `names` is the first work done here, cuts it out and returns it."""
-        node = holder[field] if isinstance(field, int) else getattr(holder, field)
-        name = self._norm_name(node)
-        if name is not None and isinstance(node.args[0], ast.Name) and node.args[0].id in names:
-            normed = ast.copy_location(ast.Name(_PREFIX + "normed", ast.Load()), node)
-            if isinstance(field, int):
-                holder[field] = normed
+    def fill(self, function: FunctionType, owner: Any) -> None:
+        code, is_cache = function.__code__, self.scope.caches is self.scope
+        try:
+            if code.co_flags & _SUSPENDS or {"locals", "vars", "eval", "exec"} & {*code.co_names}:
+                raise Mismatch("it is a generator, or looks at its own variables")
+            tree = _source.definition(function)
+            _transform.unroll(tree)
+            fixed = {*code.co_cellvars, *code.co_freevars}
+            fixed |= {x for node in walk(tree) if isinstance(node, ast.Global) for x in node.names}
+            if is_cache:
+                self._plan_cache(tree, code)
             else:
-                setattr(holder, field, normed)
-            self.added.append(name)
-            norm: ast.expr = node.func
-            return norm
-        match node:
-            case ast.Call(ast.Attribute(ast.Name()), [_, *_]):
-                return self._first_norm(node.args, 0, names)
-            case ast.BinOp(left=ast.Name()):
-                return self._first_norm(node, "right", names)
-        return None
+                self._plan(tree, Survey(function, tree, owner, self.scope.norms))
+            takes = 2 if is_cache else int(any(x.startswith("norm") for x in self._roles.values()))
+            parameters = list(code.co_varnames[1 : min(1 + takes, code.co_argcount)])
+            parameters = [] if fixed & {*parameters} else parameters
+            if is_cache or any(role not in ("enter", "child") for role in self._roles.values()):
+                Transform(self._roles, self._names, fixed, not is_cache).run(tree, parameters)
+                self.code = self._build(code, tree)
+                self.takes = len(parameters)
+        except Mismatch as mismatch:
+            self._sites, callee = [], function if owner is None else function.__get__(owner)
+            names = _survey.rotations_in(_survey.clues(callee, self.scope.norms), self.scope.norms)
+            reason = f"{function.__name__} calls it, and {mismatch}"
+            self._left = [Finding(False, "rotation", f"{name}: {reason}") for name in names]
+        self._roles, self._names = {}, {}
 
-    def _fuse_adds(self, body: list[ast.stmt]) -> None:
-        for index, statement in enumerate(body):
-            match statement:
-                case ast.Assign([ast.Name(id=total)], ast.BinOp(left, ast.Add(), right)):
-                    names = {total}
-                case _:
-                    continue
-            for later in body[index + 1 :]:
-                if not isinstance(later, ast.Assign):
-                    break
-                alias = _target(later)
-                if alias and isinstance(later.value, ast.Name) and later.value.id in names:
-                    names.add(alias)
-                    continue
-                norm = self._first_norm(later, "value", names)
-                if norm is not None:
-                    normed = ast.Name(_PREFIX + "normed", ast.Store())
-                    statement.targets = [ast.Tuple([normed, *statement.targets], ast.Store())]
-                    statement.value = _helper("add_norm", norm, left, right)
-                    release = ast.Delete([ast.Name(_PREFIX + "normed", ast.Del())])
-                    body.insert(body.index(later) + 1, ast.copy_location(release, later))
-                break
+    def _build(self, like: CodeType, tree: ast.FunctionDef) -> CodeType:
+        names = [PREFIX + name for name in (*self.helpers, "start", "finish")]
+        code = _source.build(like, tree, names)
+        used = {
+            x for each in (code, *_source.nested(code)) for x in each.co_names + each.co_varnames
+        }
+        if any(name.startswith("__") and not name.endswith("__") for name in used):
+            raise Mismatch("it uses names that are private to its class")
+        return code
 
+    def _place(self, node: ast.AST, role: str, *helpers: Any) -> None:
+        self._roles[node], self._names[node] = role, []
+        for helper in helpers:
+            self._names[node].append(f"site{len(self.helpers)}")
+            self.helpers[self._names[node][-1]] = helper
+            self._sites += [helper] if isinstance(helper, Site) else []
 
-class _Forcer(ast.NodeTransformer):
-    """Makes every other use of a name that may hold a Pending see a tensor."""
+    def _plan_cache(self, tree: ast.FunctionDef, code: CodeType) -> None:
+        for node in _transform.pair_stores(tree):
+            self._place(node, "store")
+        for call in walk(tree):
+            match call:
+                case ast.Call(ast.Attribute(), [ast.Name(id=k), ast.Name(id=v), *_]):
+                    if (k, v) == code.co_varnames[1:3]:
+                        self._place(call, "update", Update(self.scope, outermost=False))
 
-    def __init__(self, names: set[str], unforced: set[ast.expr]) -> None:
-        self.names, self.unforced = names, unforced
+    def _plan(self, tree: ast.FunctionDef, survey: Survey) -> None:
+        operations: dict[ast.AST, Operation] = {}
+        inline: set[ast.AST] = set()
+        for node in walk(tree):
+            if node in inline:
+                continue
+            if (shape := _survey.inline_rotation(node)) == "whole":
+                inline.update(walk(node))
+                operations[node] = self._plan_expression(node, survey)
+            elif shape or getattr(node, "attr", "") == "view_as_complex":
+                self._left.append(
+                    Finding(False, "rotation", f"{tree.name}: it is spread over several statements")
+                )
+            elif getattr(node, "attr", "") == "rsqrt":
+                self._left.append(Finding(False, "norm", f"{tree.name}: an rsqrt among other work"))
+            elif isinstance(node, ast.Call) and (role := survey.role(node)) == "follow":
+                self._plan_follow(node, survey)
+            elif isinstance(node, ast.Call) and role:
+                kind: Any = "norm" if role.startswith("norm") else "rotation"
+                site = operations[node] = Operation(kind, last_name(node.func), self.scope.journal)
+                site.is_module = site.fused = role == "norm module"
+                site.makes_table = role == "table module"
+                self._place(node, role, site)
+        self._plan_neighbours(tree)
+        flow = Flow(tree, self._roles)
+        for node, norm in flow.adds.items():
+            if norm or any(site.kind == "norm" for site in operations.values()):
+                self._place(node, "add", Add(norm, self.scope.journal))
+        for node, site in operations.items():
+            site.holds_back = node in flow.held_back
+            site.norms = list(dict.fromkeys(flow.norms.get(node, ())))
+            if not site.is_module and not site.makes_table:
+                self._try(node, site, survey)
+        self._plan_submodules(tree, survey)
+        called = {site.name for site in operations.values()}
+        for node in ast.walk(tree):
+            is_other = isinstance(node, ast.Name) and node.id not in called | survey.locals
+            if is_other and _survey.rotates(name := ast.unparse(node), survey.resolve(node)):
+                self._left.append(Finding(False, "rotation", f"{name}: it is not called directly"))
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id in self.names and isinstance(node.ctx, ast.Load) and node not in self.unforced:
-            return _helper("force", node)
-        return node
+    def _plan_submodules(self, tree: ast.FunctionDef, survey: Survey) -> None:
+        """Calls of `self.name(...)`, which need not take nn.Module's long way."""
+        module, names = survey.owner, set()
+        if not isinstance(module, nn.Module) or not tree.args.args:
+            return
+        if type(module).__getattr__ is not nn.Module.__getattr__:
+            return
+        own = tree.args.args[0].arg
+        if any(
+            isinstance(x, ast.Name) and x.id == own and not isinstance(x.ctx, ast.Load)
+            for x in ast.walk(tree)
+        ):
+            return
+        for node in walk(tree):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name(id=owner), name)) if owner == own:
+                    child = module._modules.get(name)
+                    if child is None or hasattr(type(module), name):
+                        continue
+                    names.add(name)
+                    self._place(node.func, "child")
+                    if node not in self._roles:
+                        self._place(node, "enter", call_module)
+        if names:
+            self.helpers |= {"children": children, "kind": type(module), "names": tuple(names)}
+            tree.body.insert(0, _transform.find_children(tree, own))
+
+    def _plan_follow(self, call: ast.Call, survey: Survey) -> None:
+        site, callee = Follow(last_name(call.func), self.scope), survey.resolve(call.func)
+        function, owner = _survey.unbind(callee)
+        version = site.version(function, owner)
+        if owner is callee or (version and (version.rewrite.code or site.findings())):
+            self._place(call, "follow", site)
+
+    def _plan_expression(self, node: Any, survey: Survey) -> Operation:
+        """Makes a function of a rotation that is written in line."""
+        function = survey.function
+        variables = {*survey.locals, *function.__code__.co_freevars}
+        used = list(
+            dict.fromkeys(x.id for x in walk(node) if isinstance(x, ast.Name) and x.id in variables)
+        )
+        tree: Any = ast.parse(f"def rotation({', '.join(used)}): return").body[0]
+        tree.body[0].value = copy.deepcopy(node)
+        code = _source.build(function.__code__, tree, ())
+        if code.co_freevars:
+            raise Mismatch("it calls super() inside a rotation")
+        made = FunctionType(code, function.__globals__)
+        site = Operation("rotation", f"an expression in {function.__name__}", self.scope.journal)
+        self._place(node, "rotation", site, made)
+        self._names[node] += used
+        return site
+
+    def _plan_neighbours(self, tree: ast.FunctionDef) -> None:
+        """What may come before and after the norms and rotations."""
+        last = max(
+            (
+                getattr(x, "lineno", 0)
+                for x, role in self._roles.items()
+                if role in ("rotation", "table module")
+            ),
+            default=0,
+        )
+        for node in walk(tree):
+            match node:
+                case ast.Call(
+                    ast.Attribute(attr="transpose"), [ast.Constant(1), ast.Constant(2)], []
+                ) if node.lineno < last:
+                    self._place(node, "swap")
+                case ast.Call(
+                    ast.Attribute(attr="cat"),
+                    [ast.List(parts) | ast.Tuple(parts)],
+                    [ast.keyword("dim", ast.Constant(1))],
+                ) | ast.Call(
+                    ast.Attribute(attr="cat"),
+                    [ast.List(parts) | ast.Tuple(parts), ast.Constant(1)],
+                    [],
+                ) if node.lineno < last and parts and all(isinstance(x, ast.Name) for x in parts):
+                    self._place(node, "join")
+                case ast.Call(ast.Attribute(attr="update"), [ast.Name(), ast.Name(), *_]) if last:
+                    self._place(node, "update", Update(self.scope.caches, outermost=True))
+                case ast.For() if self.scope.has_layers:
+                    for inner in walk(node):
+                        match inner:
+                            case ast.Assign(
+                                [ast.Name(id=x)],
+                                ast.Call(
+                                    ast.Name() | ast.Subscript(), [ast.Name(id=y), *_]
+                                ) as call,
+                            ) if x == y and call not in self._roles:
+                                self._roles[call], self._names[call] = "layer", ["layer"]
+
+    def _try(self, node: Any, site: Operation, survey: Survey) -> None:
+        is_call = isinstance(node, ast.Call)
+        callee = survey.resolve(node.func) if is_call else self.helpers[self._names[node][1]]
+        if callee is None:
+            site.conclude("it is not known until the model runs")
+        elif site.kind == "norm":
+            site.conclude(_trial.try_norm(callee, []))
+        else:
+            site.conclude(
+                _trial.try_rotation(callee, survey.constants(node, callee) if is_call else {})
+            )
+        if is_call and site.kind == "rotation":
+            site.inside = Follow(site.name, self.scope)
+            function, owner = _survey.unbind(callee)
+            if function is not None and not site.fused:
+                site.inside.version(function, owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -11,57 +12,125 @@ from torch import Tensor
 
 from ropekit._table import Table
 
-
-class Columns(NamedTuple):
-    """Where a model's cos and sin hold the table."""
-
-    used: slice
-    # Most models store each column twice and read both. ropekit reads one, so they must be equal.
-    twin: slice | None
-    head_axis: int | None  # an axis of size 1 to drop
-
-    def take(self, cos: Tensor, sin: Tensor | None) -> Table:
-        if sin is None:
-            cos, sin = cos.resolve_conj().real, cos.resolve_conj().imag
-        if self.head_axis is not None:
-            cos, sin = cos.squeeze(self.head_axis), sin.squeeze(self.head_axis)
-        return Table(cos[..., self.used], sin[..., self.used])
-
-    def twins_equal(self, cos: Tensor, sin: Tensor | None) -> bool:
-        if self.twin is None or sin is None:
-            return True
-        both = torch.stack((cos, sin))
-        first, second = both[..., self.used], both[..., self.twin]
-        if cos.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be read back
-            torch._assert_async((first == second).all(), "ropekit: cos or sin has unequal halves")
-            return True
-        return torch.equal(first, second)
-
-
-# An entry lasts as long as its cos. Its table is a view, so it follows changes made in place.
-_known: dict[tuple[int, int], tuple[Any, ...]] = {}
-
-# From this many elements, two copies cost less than reading a strided table once for every head.
+# From this many elements, a copy costs less than reading a strided table once for every head.
 _WORTH_PACKING = 1 << 14
 
 
-def _state(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+class Columns(NamedTuple):
+    """Where a tensor holds a table: the axes of its rows, and its first column and their step."""
+
+    batch: int | None
+    tokens: int | None
+    count: int  # type: ignore[assignment]
+    first: tuple[int, ...]
+    step: tuple[int, ...]
+
+    def of(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()  # a view of the tensor itself would keep it alive
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        strides = tensor.stride()
+        axes = [self.tokens] if self.batch is None else [self.batch, self.tokens]
+        offset, step = (sum(map(operator.mul, each, strides)) for each in (self.first, self.step))
+        return tensor.as_strided(
+            [*(1 if axis is None else tensor.shape[axis] for axis in axes), self.count],
+            [*(0 if axis is None else strides[axis] for axis in axes), step],
+            tensor.storage_offset() + offset,
+        )
 
 
-def table_for(columns: Columns, cos: Tensor, sin: Tensor | None) -> Table | None:
-    """None if the two copies of a column differ, in which case this is not a rotation."""
-    other = cos if sin is None else sin
-    key, state = (id(cos), id(columns)), (_state(cos), _state(other))
+class Layout(NamedTuple):
+    """Most models store each column twice and read both. ropekit reads one, so they must agree."""
+
+    cos: Columns
+    sin: Columns
+    cos_twin: Columns
+    sin_twin: Columns
+    negated: bool  # whether the twin of sin is its negative
+    cast: torch.dtype | None  # what the model rounds the table to
+
+
+class Shared:
+    """A table as views, which follow changes made in place."""
+
+    def __init__(self, layout: Layout, cos: Tensor, sin: Tensor) -> None:
+        self.layout = layout
+        self.views = Table(layout.cos.of(cos), layout.sin.of(sin))
+        self.twins = None
+        if (layout.cos, layout.sin) != (layout.cos_twin, layout.sin_twin):
+            self.twins = layout.cos_twin.of(cos), layout.sin_twin.of(sin)
+        strided = self.views.cos.stride(-1) != 1 or self.views.sin.stride(-1) != 1
+        self.packs = strided and self.views.cos.numel() >= _WORTH_PACKING
+        self.versions: tuple[int, int] | None = None  # at which the twins were last compared
+        self.valid = True
+        self.on_gpu = cos.is_cuda
+        self.growth: tuple[Any, tuple[Tensor, ...]] | None = None  # kept here by the append
+
+    def compare_twins(self, cos: Tensor, sin: Tensor) -> None:
+        """On a GPU this waits, so it is skipped while torch counts no write to either tensor."""
+        assert self.twins is not None
+        versions = None
+        if not (cos.is_cpu or cos.is_inference() or sin.is_inference()):
+            versions = cos._version, sin._version
+            if versions == self.versions:
+                return
+        with torch._C._DisableTorchDispatch():  # a checkpoint's second run may skip this
+            cos, sin = self.twins[0], -self.twins[1] if self.layout.negated else self.twins[1]
+            if cos.is_cpu:
+                self.valid = self.views.cos.equal(cos) and self.views.sin.equal(sin)
+                return
+            same = ((self.views.cos == cos) & (self.views.sin == sin)).all()
+            if torch.cuda.is_current_stream_capturing():  # nothing can be read back
+                torch._assert_async(same, "ropekit: cos or sin has unequal halves")
+                self.versions = versions
+            else:
+                self.valid, self.versions = bool(same), versions
+
+    def table(self) -> Table:
+        cast = self.layout.cast
+        if cast is None and not self.packs:
+            return self.views
+        both = torch.stack((self.views.cos, self.views.sin))
+        return Table(*(both if cast is None else both.to(cast)))
+
+
+# An entry lasts as long as the tensor that its cos is a view of.
+_known: dict[tuple[int, int], tuple[Any, ...]] = {}
+
+
+def _owner(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
+    """The table, or why there is none."""
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+        return "its table needs a gradient"
+    if cos.is_neg() or sin.is_neg() or (cos.dtype.is_complex and (cos.is_conj() or sin.is_conj())):
+        cos, sin = cos.resolve_conj().resolve_neg(), sin.resolve_conj().resolve_neg()
+    owner = _owner(cos)
+    key = id(owner), id(layout)
+    state = cos.data_ptr(), sin.data_ptr(), cos.shape, cos.stride(), sin.stride(), cos.dtype
     entry = _known.get(key)
-    if entry is None or entry[1] != state or entry[2]() is not other:
-        found = None
-        if cos.shape == other.shape and columns.twins_equal(cos, sin):
-            # A view of cos itself would keep it alive.
-            found = columns.take(cos.detach(), None if sin is None else sin.detach())
-        forget = weakref.ref(cos, functools.partial(_known.pop, key))
-        entry = _known[key] = found, state, weakref.ref(other), forget, columns
-    table: Table | None = entry[0]
-    if table and (sin is None or columns.used.step) and table.cos.numel() >= _WORTH_PACKING:
-        return Table(table.cos.contiguous(), table.sin.contiguous())
-    return table
+    if entry is None or entry[1] != state:
+        with torch._C._DisableTorchDispatch():
+            made = Shared(layout, cos, sin)
+        entry = _known[key] = made, state, weakref.ref(owner, functools.partial(_known.pop, key))
+    shared: Shared = entry[0]
+    if shared.twins is not None:
+        shared.compare_twins(cos, sin)
+    return shared if shared.valid else "the two channels of a pair have different angles"
+
+
+def counted(value: Any) -> Any:
+    """A GPU table made in inference mode, as an alias whose writes torch counts."""
+    if type(value) is tuple:
+        return tuple(map(counted, value))
+    if type(value) is not Tensor or not value.is_cuda or not value.is_inference():
+        return value
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=value.dtype, device=value.device)
+        return alias.set_(
+            value.untyped_storage(), value.storage_offset(), value.shape, value.stride()
+        )

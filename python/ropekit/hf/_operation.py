@@ -1,0 +1,166 @@
+"""The site of a call that may be a norm or a rotation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, nn
+
+import ropekit as rk
+from ropekit.hf import _modules, _tables
+from ropekit.hf._lazy import (
+    AT_ONCE,
+    LAZY,
+    OWN_CODE,
+    Held,
+    Several,
+    begin,
+    current,
+    force,
+    settle,
+)
+from ropekit.hf._modules import direct
+from ropekit.hf._proof import NormForm, Proof, RotationForm, prove
+from ropekit.hf._proof.views import MIXES_ROWS
+from ropekit.hf._report import Finding, Journal, Kind, Site
+from ropekit.hf._sites import Follow, own_code
+from ropekit.hf._steps import Normed, Rotated, normalise
+
+_MOST_PROOFS = 64
+_FORMS = {"norm": NormForm, "rotation": RotationForm}
+
+
+class Operation(Site):
+    """A call that may be a norm or a rotation."""
+
+    def __init__(self, kind: Kind, name: str, journal: Journal) -> None:
+        super().__init__(kind, name, journal)
+        self.proofs: list[Proof] = []
+        self.holds_back = False  # whether a norm's result goes on to, or comes from, a rotation
+        self.is_module = False  # if so, it is a norm with an entry of its own
+        self.makes_table = False  # if so, it is not expected to rotate
+        self.norms: list[str] = []  # that the rotation takes in
+        self.inside: Follow | None = None  # for when only a part of the callee is a rotation
+        self.reason = ""
+
+    def conclude(self, form: NormForm | RotationForm | str) -> None:
+        if not isinstance(form, str):
+            joined = f", in one pass with {' and '.join(self.norms)}" * bool(self.norms)
+            self.fused, self.detail = True, f"{self.name}, {form}{joined}"
+        elif not self.fused and not self.makes_table:
+            self.reason, self.detail = form, f"{self.name}: {form}"
+
+    def findings(self) -> list[Finding]:
+        inside = [] if self.fused or self.inside is None else self.inside.findings()
+        only_cuts = self.reason == MIXES_ROWS and any(each.replaced for each in inside)
+        return inside if self.is_module or only_cuts else super().findings() + inside
+
+    def _find(self, callee: Any, arguments: Any, keywords: Any) -> tuple[Any, Any]:
+        """The slow way to a call's form and tensors, which puts its proof first."""
+        proofs = self.proofs
+        proof: Any
+        for proof in proofs[1:]:
+            if (tensors := proof.guard(callee, arguments, keywords)) is not None:
+                self.proofs = [proof, *(each for each in proofs if each is not proof)]
+                return proof.form, tensors
+        if len(proofs) >= _MOST_PROOFS:
+            return "what it depends on keeps changing", ()
+        shared = (x for x in self.journal.proofs if type(x.form) is _FORMS[self.kind])
+        proof = next((x for x in shared if x.guard(callee, arguments, keywords)), None)
+        if proof is None:
+            proof = prove(self.kind, callee, arguments, keywords)
+            self.journal.proofs = [proof, *self.journal.proofs[:_MOST_PROOFS]]
+        self.proofs = [proof, *proofs]
+        tensors = proof.guard(callee, arguments, keywords)
+        form = proof.form if tensors is not None else "what it depends on keeps changing"
+        if type(form) is not RotationForm:  # whose table is yet to be checked
+            self.conclude(form)
+        return form, tensors
+
+    def __call__(self, held: Held, callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if held is OWN_CODE:
+            return self._decline(
+                "a mode or a transform is watching", held, callee, arguments, keywords
+            )
+        tensors: Any = None
+        if self.proofs:
+            guard, form = self.proofs[0]
+            tensors = guard(callee, arguments, keywords)
+        if tensors is None:
+            form, tensors = self._find(callee, arguments, keywords)
+
+        if type(form) is NormForm:
+            x, weight = tensors[form.x], None if form.weight is None else tensors[form.weight]
+            if type(weight) in LAZY:
+                weight = force(weight)
+            if not self.holds_back or form.is_special or held is AT_ONCE:
+                return normalise(form, x, weight, None if form.gate is None else tensors[form.gate])
+            lazy = _norm_after(form, x, weight) if type(x) is Rotated else Normed(form, x, weight)
+            held.append(ref(lazy))
+            return lazy
+
+        if type(form) is RotationForm:
+            results, last, shared = [], None, None
+            for index, cos, sin, turn, layout in form.results:
+                if (cos, sin, layout) != last:
+                    last = cos, sin, layout
+                    shared = _tables.share(layout, force(tensors[cos]), force(tensors[sin]))
+                if type(shared) is not _tables.Shared:
+                    return self._decline(str(shared), held, callee, arguments, keywords)
+                results.append(Rotated(tensors[index], turn, shared))
+            if not self.fused:
+                self.conclude(form)
+                self.journal.rotations.add(type(callee))
+            current().extend(map(ref, results))
+            result = Several(results) if form.is_tuple else results[0]
+            if held is AT_ONCE:
+                settle(current())
+                return result.get()
+            return result
+        return self._decline(str(form), held, callee, arguments, keywords)
+
+    def _decline(self, reason: str, held: Held, callee: Any, arguments: Any, keywords: Any) -> Any:
+        if isinstance(callee, nn.Module):
+            if _modules.installed(callee):  # which tries for itself, between the module's hooks
+                result = own_code(held, callee, arguments, keywords)
+                return self._watch(result, reason, arguments) if self.makes_table else result
+            is_function = hasattr(callee, "kernel_layer_name") and not self.is_module
+            if (
+                held is AT_ONCE
+                and is_function
+                and "forward" not in vars(callee)
+                and not direct(callee)
+            ):
+                forward = functools.partial(self, held, MethodType(type(callee).forward, callee))
+                return _modules.call_with_hooks(callee, forward, *arguments, **keywords)
+        if self.fused:
+            self.fall_back(reason)
+        if self.inside is not None:
+            callee = self.inside.replace(held, callee)
+        result = own_code(held, callee, arguments, keywords)
+        return self._watch(result, reason, arguments) if self.makes_table else result
+
+    def _watch(self, result: Any, reason: str, arguments: Any) -> Any:
+        """A module that was taken to make tables may turn out to rotate."""
+        x = force(arguments[0]) if arguments else None
+        if isinstance(result, Tensor) and isinstance(x, Tensor) and result.ndim == 4:
+            if result.shape == x.shape and not self.fused:
+                self.detail = f"{self.name}: {reason}"
+            return result
+        return _tables.counted(result)
+
+    def run(
+        self, forward: Callable[..., Any], module: nn.Module, arguments: Any, keywords: Any
+    ) -> Any:
+        return self(begin(), forward, module, *arguments, **keywords)
+
+
+def _norm_after(form: NormForm, x: Rotated, weight: Any) -> Normed | Rotated:
+    if x.after is None and x.dtype is form.dtype and not form.packed:
+        after = rk.Norm(weight, form.eps, after_rotation=True, **form.flags)
+        return Rotated(x.source, x.turn, x.shared, after)
+    return Normed(form, x, weight)

@@ -1,0 +1,313 @@
+"""A patched model computes what the unpatched one would compute now, and the report says how."""
+
+import contextlib
+import copy
+import functools
+import linecache
+import types
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
+
+import ropekit as rk
+from tests.hf import families
+from tests.hf.checks import ALL_FUSED, CLOSE, calls, check, gradients
+
+
+def agree(model, stock, ids):
+    assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+    with torch.no_grad():
+        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("wraps", [True, False])
+def test_a_wrapped_rotation_runs_on_real_data_only(stock, ids, monkeypatch, patch_first, wraps):
+    original, seen, state = qwen3.apply_rotary_pos_emb, [], {"zero": False}
+
+    def wrapper(q, k, cos, sin):
+        seen.append(q)
+        q, k = original(q, k, cos, sin)
+        return q * 0 if state["zero"] else q, k
+
+    model = copy.deepcopy(stock)
+    if patch_first:
+        report = rk.hf.patch(model)
+        model(ids)
+    wrapper = functools.wraps(original, updated=())(wrapper) if wraps else wrapper
+    monkeypatch.setattr(qwen3, "apply_rotary_pos_emb", wrapper)
+    if not patch_first:
+        report = rk.hf.patch(model)
+    assert not seen
+    model(ids), stock(ids)
+    assert_close(seen[:2], seen[2:], **CLOSE)
+    state["zero"] = True
+    agree(model, stock, ids)
+    assert "apply_rotary_pos_emb: it " in str(report.fallbacks if patch_first else report.left)
+
+
+def test_a_flag_that_a_pure_wrapper_reads_is_followed(stock, ids, monkeypatch):
+    original, flags = qwen3.apply_rotary_pos_emb, types.SimpleNamespace(zero=False)
+
+    def wrapper(q, k, cos, sin):
+        q, k = original(q, k, cos, sin)
+        return (q * 0, k) if flags.zero or q.shape[2] > 9 else (q, k)
+
+    monkeypatch.setattr(qwen3, "apply_rotary_pos_emb", wrapper)
+    model = copy.deepcopy(stock)
+    report = rk.hf.patch(model)
+    assert calls(model, ids) == ALL_FUSED
+    assert not report.fallbacks
+    agree(model, stock, ids.repeat(1, 2))
+    assert report.fallbacks
+    flags.zero = True
+    agree(model, stock, ids)
+
+
+def halved(function):
+    return lambda *arguments, **keywords: function(*arguments, **keywords) * 0.5
+
+
+def silent(self, hidden_states, **keywords):
+    return hidden_states * 0, None
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change", "note"),
+    [
+        (qwen3.Qwen3Attention, "forward", lambda _: silent, "Qwen3Attention.forward"),
+        (qwen3.Qwen3DecoderLayer, "forward", halved, "Qwen3DecoderLayer.forward"),
+        (qwen3.Qwen3RMSNorm, "forward", halved, "Qwen3RMSNorm"),
+        (qwen3, "rotate_half", halved, "apply_rotary_pos_emb"),
+        (qwen3.rotate_half, "__code__", lambda _: (lambda x: x).__code__, "apply_rotary_pos_emb"),
+        (torch, "rsqrt", halved, "Qwen3RMSNorm"),
+    ],
+)
+def test_code_replaced_later_runs(
+    model, report, stock, ids, monkeypatch, owner, name, change, note
+):
+    model(ids)
+    with monkeypatch.context() as patches:
+        patches.setattr(owner, name, change(getattr(owner, name)))
+        agree(model, stock, ids)
+        assert any(each.startswith(note) for each in report.fallbacks)
+    assert calls(model, ids) == ALL_FUSED
+
+
+@pytest.mark.parametrize("path", ["", "self_attn.q_norm", "input_layernorm"])
+def test_a_forward_wrapped_on_the_instance_runs(model, report, stock, ids, path):
+    model(ids)
+    for each in model, stock:
+        module = each.model.layers[1].get_submodule(path)
+        module.forward = functools.wraps(module.forward)(halved(module.forward))
+    agree(model, stock, ids)
+    assert "wrapped its forward" in str(report.fallbacks)
+
+
+def test_a_class_exchanged_later_runs(model, stock, ids):
+    class Halved(qwen3.Qwen3RMSNorm):
+        def forward(self, x):
+            return super().forward(x) * 0.5
+
+    class Called(qwen3.Qwen3RMSNorm):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    model(ids)
+    for each in model, stock:
+        each.model.layers[0].self_attn.q_norm.__class__ = Halved
+        each.model.layers[1].input_layernorm.__class__ = Called
+    agree(model, stock, ids)
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.eps, self._scale = 1e-6, scale
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps) * self._scale
+
+
+def test_each_norm_has_its_own_private_attributes(device):
+    stock = nn.Sequential(Scaled(1.0), nn.Linear(8, 8), Scaled(3.0)).to(device)
+    x = torch.randn(3, 8, device=device)
+    assert check(stock, x)[1] == {"norm": 1}
+    model = copy.deepcopy(stock)
+    report = rk.hf.patch(model)
+    model(x)
+    model[0]._scale = stock[0]._scale = 2.0
+    assert_close(model(x), stock(x))
+    assert report.fallbacks == ["Scaled: it is not an RMS norm"]
+
+
+def test_a_rotation_keeps_its_clamp(stock, ids, monkeypatch):
+    def clamped(q, k, cos, sin):
+        cos, sin = cos[:, None], sin[:, None]
+        q, k = q * cos + qwen3.rotate_half(q) * sin, k * cos + qwen3.rotate_half(k) * sin
+        return q.clamp(-16, 16), k.clamp(-16, 16)
+
+    monkeypatch.setattr(qwen3, "apply_rotary_pos_emb", clamped)
+    stock.model.layers[0].self_attn.q_norm.weight.data[::7] = 40
+    report, _ = check(stock, ids)
+    assert {entry.detail for entry in report.left} == {"apply_rotary_pos_emb: it uses Tensor.clamp"}
+
+
+def copy_by_hand(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+@pytest.mark.parametrize("shallow", [copy.copy, copy_by_hand])
+def test_a_shallow_copy_runs_on_its_own_parts(model, stock, ids, shallow):
+    for each in model, stock:
+        layer = each.model.layers[1] = shallow(each.model.layers[1])
+        layer._modules = dict(layer._modules, mlp=nn.Tanh())
+        norm = layer.input_layernorm = shallow(layer.input_layernorm)
+        norm._parameters = {"weight": nn.Parameter(norm.weight.detach() * 3)}
+    agree(model, stock, ids)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("columns", [slice(None), slice(-5, None), slice(5)])
+def test_a_table_edited_between_layers(model, stock, ids, mode, columns):
+    def edit(module, arguments, keywords):
+        keywords["position_embeddings"][0][..., columns] *= 0.5
+
+    for each in model, stock:
+        each.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
+    with mode():
+        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+
+
+@torch.inference_mode()
+def test_what_a_hook_changes_in_place_is_seen_when_it_should_be(model, stock, ids):
+    for each in model, stock:
+        kept, (first, second) = [], each.model.layers
+        first.self_attn.q_proj.register_forward_hook(lambda m, x, y, kept=kept: kept.append(y))
+        first.self_attn.v_proj.register_forward_pre_hook(
+            lambda m, x, kept=kept: (kept[0].zero_(), x)[1]
+        )
+        first.register_forward_hook(lambda m, x, y: y.data.add_(1))
+        norm = second.self_attn.q_norm
+        second.self_attn.k_proj.register_forward_hook(
+            lambda m, x, y, norm=norm: (norm.weight.neg_(), y)[1]
+        )
+    assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+
+
+def test_it_survives_the_kernels_package(template, ids, tmp_path):
+    kernels = pytest.importorskip("kernels")
+    template.save_pretrained(tmp_path)
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), ids.cpu()
+    report = rk.hf.patch(model)
+    for change in (
+        model.train,
+        model.eval,
+        lambda: kernels.kernelize(model, mode=kernels.Mode.INFERENCE),
+    ):
+        change()
+        assert calls(model, ids) == ALL_FUSED
+        assert calls(model.model.norm, torch.ones(2, model.config.hidden_size)) == {"norm": 1}
+    assert not report.fallbacks
+    rk.hf.unpatch(model)
+    assert not calls(model.train(), ids)
+
+
+@contextlib.contextmanager
+def hook_on_a_norm(model):
+    with model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: None):
+        yield
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda _: FlopCounterMode(display=False),
+        hook_on_a_norm,
+        lambda _: nn.modules.module.register_module_forward_hook(lambda *_: None),
+    ],
+    ids=["flops", "hook", "global hook"],
+)
+def test_checkpointing_with_one_pass_watched(model, stock, ids, watch, during):
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    with watch(model) if during == "forward" else contextlib.nullcontext():
+        loss = model(ids, labels=ids, use_cache=False).loss
+    with watch(model) if during == "backward" else contextlib.nullcontext():
+        loss.backward()
+    found = {name: weight.grad for name, weight in model.named_parameters()}
+    assert_close(found, gradients(stock.train(), ids), **CLOSE)
+
+
+def test_selective_checkpointing_stays_fused(model, stock, ids):
+    contexts = functools.partial(
+        checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+    )
+    model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert calls(model, ids, use_cache=False) == {**ALL_FUSED, "norm with add": 2, "norm": 3}
+    assert_close(gradients(model, ids), gradients(stock.train(), ids), **CLOSE)
+
+
+class OtherRoots(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        result = operator(*arguments, **keywords or {})
+        return result * 2 if operator is torch.ops.aten.rsqrt.default else result
+
+
+class OtherMeans(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        return result * 2 if function is torch.Tensor.mean else result
+
+
+@pytest.mark.parametrize("mode", [OtherRoots, OtherMeans])
+def test_a_mode_sees_the_models_own_code(model, report, stock, ids, mode):
+    with mode():
+        agree(model, stock, ids)
+    assert "a mode or a transform is watching" in report.fallbacks[0]
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("eps", [None, 1e-3])
+def test_torchs_own_norm_with_any_epsilon_and_under_autocast(device, autocast, dtype, eps):
+    stock = families.randomise(
+        nn.RMSNorm(32, eps, device=device, dtype=None if autocast else dtype)
+    )
+    model = copy.deepcopy(stock)
+    report = rk.hf.patch(model)
+    x = (torch.randn(6, 32) * torch.logspace(-4, 1, 6)[:, None]).to(device, dtype)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        assert calls(model, x) == {"norm": 1}
+        assert_close(model(x), stock(x))
+    assert not report.fallbacks
+
+
+def test_a_class_from_a_notebook_cell(device, monkeypatch):
+    cell = [
+        "import torch\n",
+        "class Block(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.norm = torch.nn.RMSNorm(8)\n"
+        "    def forward(self, x):\n"
+        "        return self.norm(x + torch.tanh(x))\n",
+    ]
+    text, names = "".join(cell), {"__name__": "__main__"}
+    monkeypatch.setitem(
+        linecache.cache, "<cell>", (len(text), None, text.splitlines(True), "<cell>")
+    )
+    for line, statement in enumerate(cell):  # as IPython does, one at a time
+        exec(compile("\n" * line + statement, "<cell>", "exec"), names)
+    x = torch.randn(3, 8, device=device)
+    assert check(names["Block"]().to(device), x)[1] == {"norm with add": 1}

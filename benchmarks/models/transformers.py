@@ -13,7 +13,6 @@ import contextlib
 import functools
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import MethodType
@@ -25,6 +24,7 @@ import transformers
 from transformers.models.qwen3 import modeling_qwen3
 
 from benchmarks.common.harness import default_device, describe, print_table
+from benchmarks.models.timing import milliseconds
 from ropekit import hf
 
 # hidden size, MLP size, layers, query heads, vocabulary, tied embeddings
@@ -74,15 +74,6 @@ def with_liger(model: Any) -> Iterator[None]:
                 swap_norm = mock.patch.dict(vars(module), settings, row_mode=None, forward=forward)
                 stack.enter_context(swap_norm)
         yield
-
-
-def milliseconds(call: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    return (time.perf_counter() - start) * 1e3
 
 
 @torch.no_grad()

@@ -258,7 +258,10 @@ def counting():
         return mock.patch.object(rk, name, call)
 
     def rotation(given):
-        extras = {"q_norm": "rotation with norm", "cache": "append"}
+        extras = {
+            "k_norm" if "cache" in given else "q_norm": "rotation with norm",
+            "cache": "append",
+        }
         return ["rotation", *(kind for name, kind in extras.items() if given.get(name))]
 
     def norm(given):

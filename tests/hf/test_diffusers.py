@@ -96,8 +96,8 @@ def z_image():
 
 # Calls that rotate q and k, and how many of them take in the norms.
 MODELS = {
-    flux: (3, 3),
-    flux2: (3, 3),
+    flux: (5, 5),  # a double-stream block takes one for each stream of q and of k
+    flux2: (5, 5),
     wan: (2, 2),
     qwen_image: (2, 2),
     ltx: (2, 2),

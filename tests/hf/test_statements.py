@@ -73,6 +73,12 @@ class ChangesTheMode(Block):
         return q, k
 
 
+class RotatesInAComprehension(Block):
+    def forward(self, x, cos, sin):
+        normed = self.norm(x)
+        return [apply_rotary(each, cos, sin).mul_(2) for each in (normed, x.mul_(1), normed)]
+
+
 class HasOddShapes(Block):
     def forward(self, x, cos, sin):
         empty = apply_rotary(self.norm(x[:0]), cos, sin)

@@ -187,6 +187,12 @@ class Rewrite:
                 site.is_module = site.fused = role == "norm module"
                 site.makes_table = role == "table module"
                 self._place(node, role, site)
+        for node in (
+            x for each in walk(tree) if isinstance(each, ast.ListComp) for x in walk(each)
+        ):
+            if isinstance(node, ast.Call) and survey.role(node) == "rotation":
+                operations[node] = Operation("rotation", last_name(node.func), self.scope.journal)
+                self._place(node, "rotation", operations[node])
         self._plan_neighbours(tree)
         flow = Flow(tree, self._roles)
         for node, norm in flow.adds.items():

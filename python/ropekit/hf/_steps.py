@@ -229,33 +229,56 @@ class Rotated(Lazy):
         joined = type(x) is Joined and self.turn.order == SAME
         return x.source if joined and self.shared.layout.cos.tokens is not None else (x,)
 
-    def rotate(self, q: Any, other: Rotated | None, k: Any, table: rk.Table) -> Any:
+    def rotate(self, q: Any, other: Rotated | None, table: rk.Table) -> Any:
         pairing, offset, rounding, inverse = self.turn[:4]
         q, q_norm = self.operand(q)
-        k, k_norm = (None, None) if other is None else other.operand(k)
+        k, k_norm = (None, None) if other is None else other.operand(other.source)
         return rk.rope(
             q, k, table, None, q_norm, k_norm, pairing, offset, rounding, inverse=inverse
         )
 
-    def compute(self) -> Tensor:
-        other, table, pieces = self.partner(), self.shared.table(), self.pieces()
-        if len(pieces) == 1:
-            q, k = self.rotate(self.source, other, other and other.source, table)
-        else:
-            lengths = [piece.shape[1] for piece in pieces]
-            if other and [piece.shape[1] for piece in other.pieces()] != lengths:
-                other = None
-            tables = map(rk.Table, table.cos.split(lengths, -2), table.sin.split(lengths, -2))
-            results = [
-                self.rotate(first, other, second, rows)
-                for first, second, rows in zip(
-                    pieces, (other or self).pieces(), tables, strict=True
-                )
-            ]
-            q, k = (
-                None if each[0] is None else torch.cat(each, 1)
-                for each in zip(*results, strict=True)
+    def rotate_pieces(self, table: rk.Table) -> Tensor:
+        """Each piece has its own norm, and its own rows of the table."""
+        pieces = self.pieces()
+        lengths = [piece.shape[1] for piece in pieces]
+        tables = map(rk.Table, table.cos.split(lengths, -2), table.sin.split(lengths, -2))
+        if torch.is_grad_enabled():
+            return torch.cat(
+                [self.rotate(x, None, rows)[0] for x, rows in zip(pieces, tables, strict=True)], 1
             )
+        # Only the append writes to a given place, which saves the cat. The piece goes in as its k,
+        # and one head of it stands for the q and the v that it needs.
+        pairing, offset, rounding, inverse = self.turn[:4]
+        result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        unused = torch.empty_like(result[:, :, :1]).transpose(1, 2)
+        slots = torch.arange(self.shape[1], device=self.device).split(lengths)
+        for piece, rows, places in zip(pieces, tables, slots, strict=True):
+            x, norm = self.operand(piece)
+            head, cache = (
+                x[:, :, :1],
+                rk.Cache(result.transpose(1, 2), unused, places, layout="dense"),
+            )
+            rk.rope_append(
+                head,
+                x,
+                head,
+                rows,
+                None,
+                cache,
+                None,
+                norm,
+                pairing,
+                offset,
+                rounding,
+                inverse=inverse,
+            )
+        return result
+
+    def compute(self) -> Tensor:
+        if len(self.pieces()) > 1:
+            return self.rotate_pieces(self.shared.table())
+        other = self.partner()
+        q, k = self.rotate(self.source, other, self.shared.table())
         if other is not None:
             other.become(other.laid_out(k))
         return self.laid_out(q)

@@ -213,6 +213,9 @@ class Transform:
             def visit_Name(self, node: ast.Name) -> ast.expr:
                 return outer._strict(node)
 
+            def visit_Call(self, node: ast.Call) -> ast.AST:
+                return outer._strict(node) if node in outer.roles else self.generic_visit(node)
+
         for node in filter(None, nodes):
             Forcer().generic_visit(node)
 

@@ -148,6 +148,24 @@ def test_each_norm_has_its_own_private_attributes(device):
     assert report.fallbacks == ["Scaled: it is not an RMS norm"]
 
 
+class Choosy(nn.RMSNorm):
+    def forward(self, x):
+        y = nn.RMSNorm.forward(self, x)
+        return -y if self.part is None or self.function is halved else y
+
+
+@pytest.mark.parametrize("change", [{"part": None}, {"function": halved}])
+def test_which_object_an_attribute_holds_is_followed(device, change):
+    model, x = Choosy(8, device=device), torch.randn(3, 8, device=device)
+    model.part, model.function = nn.Tanh(), silent
+    rk.hf.patch(model)
+    assert calls(model, x) == {"norm": 1}
+    expected = -model(x)
+    for name, value in change.items():
+        setattr(model, name, value)
+    assert_close(model(x), expected)
+
+
 def test_a_rotation_keeps_its_clamp(stock, ids, monkeypatch):
     def clamped(q, k, cos, sin):
         cos, sin = cos[:, None], sin[:, None]

@@ -100,6 +100,20 @@ def test_a_near_norm_is_left(tmp_path, device, old, new):
     assert [entry.module for entry in report.left] == ["first", "second", "last"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("+ self.eps)", "+ 2 * self.eps)"),
+        ("+ self.eps)", "+ torch.finfo(x.dtype).eps)"),
+        ("torch.rsqrt(", "1 / torch.sqrt("),
+        (".mean(-1, keepdim=True)", ".sum(-1, keepdim=True) / x.shape[-1]"),
+        ("wide.square().mean(-1, keepdim=True)", "torch.mean(wide**2, dim=-1)[..., None]"),
+    ],
+)
+def test_a_norm_may_be_written_in_many_ways(tmp_path, device, old, new):
+    assert check(load(tmp_path, old, new).Norm(16), make_inputs(device)[:1])[1] == {"norm": 1}
+
+
 def test_a_norm_that_rounds_otherwise_is_fused_in_fp32_alone(tmp_path, device):
     stock = load(tmp_path, "(wide * scale).to(x.dtype)", "(x * scale.to(x.dtype))").Norm(16)
     model, x = copy.deepcopy(stock.to(device)), make_inputs(device)[0]

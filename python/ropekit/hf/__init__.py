@@ -23,10 +23,14 @@ __all__ = ["Entry", "Report", "patch", "unpatch"]
 _DISPLACED = "something else has replaced its forward"
 
 
+def _named_like_norm(module: nn.Module) -> bool:
+    return any("Norm" in base.__name__ for base in type(module).__mro__)
+
+
 def _resembles_norm(module: nn.Module) -> bool:
     has_epsilon = any("eps" in name and type(x) is float for name, x in vars(module).items())
     has_parts = any(next(child.parameters(), None) is not None for child in module.children())
-    return not has_parts and (has_epsilon or "Norm" in type(module).__name__)
+    return not has_parts and (has_epsilon or _named_like_norm(module))
 
 
 class _Patcher:
@@ -57,7 +61,7 @@ class _Patcher:
                 MethodType(kind.forward, module), self._trials.setdefault(kind, [])
             )
         if isinstance(form, str):
-            if "norm" in kind.__name__.lower():
+            if _named_like_norm(module):
                 self._state(module, "norm", False, f"{kind.__name__}: {form}")
             return
         if kind not in self._made:

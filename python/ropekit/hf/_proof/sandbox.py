@@ -76,6 +76,14 @@ def _objection(code: CodeType) -> str | None:
     return next(filter(None, nested), None)
 
 
+@functools.lru_cache(maxsize=512)
+def _compares(code: CodeType) -> bool:
+    names = (step.opname for step in dis.get_instructions(code))
+    return any(b == "IS_OP" and a != "LOAD_CONST" for a, b in itertools.pairwise(names)) or any(
+        _compares(each) for each in code.co_consts if isinstance(each, CodeType)
+    )
+
+
 class _List(list[Any]):
     append = extend = insert = pop = remove = clear = reverse = _side_effect
     sort: Any = _side_effect
@@ -134,6 +142,8 @@ class _Globals(dict[str, Any]):
 class _Sandbox:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.objects: dict[int, _Object] = {}
+        self.compares = False  # whether the code may ask if two objects are one
         self._known: dict[str, Any] = {}
 
     def read(self, expression: str, value: Any) -> Any:
@@ -153,9 +163,10 @@ class _Sandbox:
             return Symbol.read(trace, variable, value)
         if kind in (ModuleType, type) or (kind is BuiltinFunctionType and value.__module__):
             trace.require_same(variable, value)
-            return _Object(self, trace.constant(value), value)
+            return self._object(trace.constant(value), value)
         if isinstance(value, nn.Module):  # each use guards it, as some have a class to themselves
-            return _Object(self, variable, value)
+            trace.require(f"{variable} is not None")
+            return self._object(variable, value)
         trace.require_same(f"type({variable})", kind)
         if kind in (int, float, str, torch.device):
             trace.require(f"{variable} == {trace.constant(value)}")
@@ -165,7 +176,14 @@ class _Sandbox:
             return _List(items) if kind is list else tuple(items)
         if isinstance(value, torch.Tensor):
             raise Mismatch(f"it is given a {kind.__name__}")
-        return _Object(self, variable, value)
+        return self._object(variable, value)
+
+    def _object(self, variable: str, value: Any) -> _Object:
+        """One stand-in for each object, so that `is` tells the truth."""
+        stand_in = self.objects.setdefault(id(value), _Object(self, variable, value))
+        if (first := _parts(stand_in)[1]) != variable:
+            self.trace.require(f"{variable} is {first}")
+        return stand_in
 
     def attribute(self, owner: _Object, name: str, default: Any = _MISSING) -> Any:
         _, variable, value = _parts(owner)
@@ -210,6 +228,8 @@ class _Sandbox:
                 return _TORCH[name](*arguments, **keywords)
             if name[0] != "_" and hasattr(Symbol, name) and arguments:
                 return getattr(Symbol, name)(*arguments, **keywords)
+        if value is torch.finfo:
+            return value(*arguments)
         if value is torch.autocast and keywords.get("enabled") is False:
             return contextlib.nullcontext()
         reader = (
@@ -230,6 +250,7 @@ class _Sandbox:
         self.trace.require_same(f"{variable}.__globals__", function.__globals__)
         if objection := _objection(code):
             raise Mismatch(objection)
+        self.compares |= _compares(code)
         closure = tuple(
             CellType(
                 self.read(f"{variable}.__closure__[{index}].cell_contents", cell.cell_contents)
@@ -252,7 +273,7 @@ class _Sandbox:
         if level or name not in sys.modules:
             raise Mismatch(f"it imports {name}")
         module = __import__(name, fromlist=names)
-        return _Object(self, self.trace.constant(module), module)
+        return self._object(self.trace.constant(module), module)
 
     def isinstance(self, value: Any, kinds: Any) -> bool:
         if type(kinds) is tuple:
@@ -287,4 +308,8 @@ def run(trace: Trace, callee: Any, arguments: tuple[Any, ...], keywords: dict[st
     given = list(map(sandbox.read, trace.unpack("arguments", len(arguments)), arguments))
     trace.require(f"len(keywords) == {len(keywords)}" if keywords else "not keywords")
     named = {name: sandbox.read(f"keywords[{name!r}]", value) for name, value in keywords.items()}
-    return function(*given, **named)
+    result = function(*given, **named)
+    if sandbox.compares:
+        variables = "".join(f"{_parts(each)[1]}, " for each in sandbox.objects.values())
+        trace.require(f"len({{*map(id, ({variables}))}}) == {len(sandbox.objects)}")
+    return result

@@ -125,13 +125,25 @@ class Symbol(View):
     def silu(self) -> Symbol:
         return _compute("silu", self)
 
-    def mean(self, dim: Any, keepdim: bool = False) -> Symbol:
+    def reciprocal(self) -> Symbol:
+        return _compute("div", self._number(1), self._widened())
+
+    def __rtruediv__(self, other: Any) -> Symbol:
+        return self.reciprocal().mul(other)
+
+    def _reduce(self, operation: str, dim: Any, keepdim: bool) -> Symbol:
         if [range(self.ndim)[each] for each in flat([dim])] != [self._channel_axis(-1)]:
             raise Mismatch("it averages over more than the last axis")
         groups = self.ids.reshape(-1, self.ids.shape[-1])
-        ids = self.run.graph.add("mean", (*self.ids.shape[:-1], 1), data=groups)
+        ids = self.run.graph.add(operation, (*self.ids.shape[:-1], 1), data=groups)
         result = _compute("", Symbol(self.run, ids, self.axes, self.dtype, self.device))
         return result if keepdim else result.squeeze(-1)
+
+    def mean(self, dim: Any, keepdim: bool = False) -> Symbol:
+        return self._reduce("mean", dim, keepdim)
+
+    def sum(self, dim: Any, keepdim: bool = False) -> Symbol:
+        return self._widened()._reduce("sum", dim, keepdim)
 
     @staticmethod
     def _in_place(operation: Callable[[Symbol, Any], Symbol]) -> Any:

@@ -25,7 +25,7 @@ class Term(NamedTuple):
     """The formula that several channels share. Arithmetic is fp32, and rounding is explicit.
 
     `data` is the dtype of a "round", the value of a "number", the index of an "input", or the ids
-    that a "mean" averages, a row for each group. `at` is each channel's place in those last two.
+    in a "sum" or "mean", a row for each group. `at` is each channel's place in those last two.
     """
 
     operation: str
@@ -66,6 +66,11 @@ class Graph:
         terms = tuple(self._term(operand[at]) for operand in operands)
         if operation == "round" and terms[0].unrounded(data) is not terms[0]:
             return terms[0]
+        match operation, terms:
+            case "div", (Term("number", data=1), Term("sqrt", inner)):
+                return Term("rsqrt", inner)
+            case "div", (Term("sum") as total, Term("number", data=n)) if n == total.data.shape[1]:
+                return total._replace(operation="mean")
         return Term(operation, terms, data, at)
 
     def terms(self, ids: Ids) -> Iterator[tuple[Ids, Term]]:

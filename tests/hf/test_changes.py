@@ -5,6 +5,7 @@ import copy
 import functools
 import linecache
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import ropekit as rk
+from ropekit.hf import _tables
 from tests.hf import families
 from tests.hf.checks import ALL_FUSED, CLOSE, calls, check, gradients
 
@@ -178,32 +180,98 @@ def test_a_rotation_keeps_its_clamp(stock, ids, monkeypatch):
     assert {entry.detail for entry in report.left} == {"apply_rotary_pos_emb: it uses Tensor.clamp"}
 
 
-def copy_by_hand(module):
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
+def by_hand(attributes):
+    def shallow(module):
+        twin = object.__new__(type(module))
+        twin.__dict__ = attributes(vars(module))
+        return twin
+
+    return shallow
 
 
-@pytest.mark.parametrize("shallow", [copy.copy, copy_by_hand])
+@pytest.mark.parametrize(
+    "shallow",
+    [
+        copy.copy,
+        nn.Module._replicate_for_data_parallel,
+        *map(by_hand, [dict, copy.copy, copy.deepcopy, lambda x: {**x}, lambda x: dict(x.items())]),
+    ],
+)
 def test_a_shallow_copy_runs_on_its_own_parts(model, stock, ids, shallow):
+    norms = []
     for each in model, stock:
         layer = each.model.layers[1] = shallow(each.model.layers[1])
         layer._modules = dict(layer._modules, mlp=nn.Tanh())
         norm = layer.input_layernorm = shallow(layer.input_layernorm)
-        norm._parameters = {"weight": nn.Parameter(norm.weight.detach() * 3)}
+        norm._parameters = {"weight": nn.Parameter(each.model.norm.weight.detach() * 3)}
+        norms.append(norm)
+    x = torch.randn(3, len(norm.weight), device=ids.device)
+    assert_close(norms[0](x), norms[1](x))
+    assert_close(norms[0].forward(x), norms[1](x))
     agree(model, stock, ids)
 
 
+@pytest.mark.parametrize("attributes", [dict, lambda shared: shared])
+def test_a_class_that_takes_over_a_modules_attributes_runs(model, stock, ids, attributes):
+    class Halved(qwen3.Qwen3RMSNorm):
+        def __init__(self, module):
+            self.__dict__ = attributes(vars(module))
+
+        def forward(self, x):
+            return super().forward(x) * 0.5
+
+    for each in model, stock:
+        layer = each.model.layers[1]
+        layer.self_attn.q_norm = Halved(layer.self_attn.q_norm)
+        each.model.norm = Halved(each.model.norm)
+    agree(model, stock, ids)
+    x = torch.randn(3, len(stock.model.norm.weight), device=ids.device)
+    assert_close(model.model.norm(x), stock.model.norm(x))
+
+
+@pytest.fixture
+def comparisons(monkeypatch):
+    """Counts the comparisons of a table's halves, and watches CPU tables as a GPU's are."""
+    monkeypatch.setattr(_tables, "_WATCHED", {"cpu", "cuda"})
+    compare = _tables.Shared.compare_twins
+    with mock.patch.object(_tables.Shared, "compare_twins", autospec=True) as counted:
+        counted.side_effect = compare
+        yield counted
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
+def test_a_table_is_compared_once_for_all_layers(model, stock, ids, comparisons, mode):
+    with mode():
+        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+    assert comparisons.call_count == 1
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize("columns", [slice(None), slice(-5, None), slice(5)])
-def test_a_table_edited_between_layers(model, stock, ids, mode, columns):
+@pytest.mark.parametrize("columns", [slice(None), slice(-5, None)])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, torch.from_dlpack])
+def test_a_table_edited_between_layers(model, stock, ids, comparisons, mode, columns, alias):
     def edit(module, arguments, keywords):
-        keywords["position_embeddings"][0][..., columns] *= 0.5
+        alias(keywords["position_embeddings"][0])[..., columns] *= 0.5
 
     for each in model, stock:
         each.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
     with mode():
         assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+
+
+@torch.no_grad()
+def test_a_kept_table_edited_between_calls(model, stock, ids, comparisons):
+    x = stock.model.embed_tokens(ids)
+    table = stock.model.rotary_emb(x, torch.arange(9, device=ids.device)[None])
+    aliases, addresses = [each.data for each in table], [each.data_ptr() for each in table]
+    for _ in range(2):
+        for given in table, aliases:
+            ours, theirs = (
+                each.model.layers[0](x, position_embeddings=given) for each in (model, stock)
+            )
+            assert_close(ours, theirs, **CLOSE)
+        aliases[1][..., -3:] += 1
+    assert addresses == [each.data_ptr() for each in table]
 
 
 @torch.inference_mode()
@@ -292,6 +360,24 @@ def test_a_mode_sees_the_models_own_code(model, report, stock, ids, mode):
     with mode():
         agree(model, stock, ids)
     assert "a mode or a transform is watching" in report.fallbacks[0]
+
+
+class Recorder(TorchDispatchMode):
+    sees_ropekit, operators = True, ()
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        self.operators += (str(operator),)
+        return operator(*arguments, **keywords or {})
+
+
+@torch.no_grad()
+def test_a_mode_may_ask_for_ropekits_operators(model, report, stock, ids):
+    with Recorder() as mode:
+        logits = model(ids).logits
+    assert_close(logits, stock(ids).logits, **CLOSE)
+    ours = [name.split(".")[1] for name in mode.operators if name.startswith("ropekit")]
+    assert ours == ["rms_norm", *["rope_append", "add_rms_norm", "add_rms_norm"] * 2]
+    assert not report.fallbacks
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")

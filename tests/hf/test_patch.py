@@ -73,9 +73,6 @@ def test_a_copy_runs_on_its_own_weights(model, stock, ids):
             weight.zero_()
     assert calls(twin, ids) == ALL_FUSED
     assert_close(twin(ids).logits, stock(ids).logits, **CLOSE)
-    layer = model.model.layers[0]
-    replica = layer._replicate_for_data_parallel()
-    assert replica.forward.__self__ is replica
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])

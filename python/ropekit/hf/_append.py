@@ -71,11 +71,10 @@ def _tokens_first(v: Any) -> Tensor:
 def _growth(k: Rotated, start: int, shapes: tuple[Any, Any]) -> tuple[Tensor, ...]:
     """The new tokens' slots, and fillers like k and v, for all the layers that share a table."""
     key, known = (start, shapes, k.dtype), k.shared.growth
-    capturing = k.shared.on_gpu and torch.cuda.is_current_stream_capturing()
-    if known is None or known[0] != key or capturing:
+    if known is None or known[0] != key:
         slots = torch.arange(start, start + shapes[0][2], device=k.device)
         known = key, (slots, *(slots.new_empty(shape, dtype=k.dtype) for shape in shapes if start))
-        k.shared.growth = None if capturing else known
+        k.shared.growth = None if k.shared.capturing else known  # a graph must make its own
     return known[1]
 
 

@@ -13,38 +13,55 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
-class Record(NamedTuple):
-    """The ids of the modules whose steps the first run fused, and of all modules below those."""
+class Run(NamedTuple):
+    """The ids are those of the modules whose steps the first run fused, and of all below those."""
 
+    had_global_hook: bool
     fused: set[int]
     below: set[int]
+    is_second: bool = False
+
+    def fuses(self, owners: tuple[Any, ...]) -> bool:
+        """Whether the code of the first module among `owners` may fuse its steps."""
+        module = next((each for each in owners if isinstance(each, nn.Module)), None)
+        if id(module) in self.fused or id(module) in self.below:
+            return True
+        if module is None or self.is_second:
+            return False
+        below = list(module.modules())[1:]
+        if any(vars(each)[name] for each in below for name in HOOKS):
+            return False
+        self.fused.add(id(module))
+        self.below.update(map(id, below))
+        return True
 
 
-_records: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 
 
-def current() -> tuple[Record | None, bool]:
-    """The record of the checkpoint that is running, and whether this is its second run."""
+def current() -> Run | None:
+    """Of the checkpoint that is running."""
     hooks = saved_tensors_hooks(True)
     pack = hooks and inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-        return None, False
+        return None
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "frame" in cells:
-        return _records.setdefault(cells["frame"].cell_contents, Record(set(), set())), False
-    reference = cells.get("target_frame_ref")
-    return reference and _records.get(reference.cell_contents()), True
+        new = Run(bool(_has_any_global_hook()), set(), set())
+        return _runs.setdefault(cells["frame"].cell_contents, new)
+    first = _runs.get(cells["target_frame_ref"].cell_contents())
+    return first and first._replace(is_second=True)
 
 
 def had_no_hooks(module: nn.Module | None) -> bool:
     """Whether this is a second run, and in the first the module had no hook. None is any module."""
-    record, again = current()
-    return (
-        again
-        and record is not None
-        and (id(module) in record.below if module is not None else bool(record.fused))
-    )
+    run = current()
+    if run is None or not run.is_second or run.had_global_hook:
+        return False
+    return module is None or id(module) in run.below

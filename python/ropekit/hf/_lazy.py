@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from ropekit.hf import _modules
-from ropekit.hf._checkpoint import saved_tensors_hooks
+from ropekit.hf import _checkpoint, _modules
 
 Held: TypeAlias = "list[ref[Lazy]]"
 # These two stay empty. Under the first, each operation is a call of its own, and under the second
@@ -55,15 +54,24 @@ def current(*_: Any) -> Held:
     return _thread.held
 
 
+def recorder() -> Any:
+    """The one dispatch mode that is watching, if it asks to see ropekit's operators."""
+    mode = _C._len_torch_dispatch_stack() == 1 and _C._get_dispatch_stack_at(0)
+    return mode if getattr(mode, "sees_ropekit", False) else None
+
+
 def begin(*owners: Any) -> Held:
     """Where code that starts now keeps its lazy values. `owners` are its first arguments."""
     if _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0:
         return OWN_CODE
-    if saved_tensors_hooks(True) is not None and torch.is_grad_enabled():
+    if _checkpoint.saved_tensors_hooks(True) is not None and torch.is_grad_enabled():
         # Modes count for nothing in a checkpoint, since one may be there for a single run.
-        if not _modules.fuses_in_checkpoint(owners):
+        run = _checkpoint.current()
+        if run and run.had_global_hook:
+            return OWN_CODE
+        if not (run and run.fuses(owners)):
             return AT_ONCE
-    elif _C._len_torch_dispatch_stack() or (
+    elif (_C._len_torch_dispatch_stack() and not recorder()) or (
         _C._is_torch_function_mode_enabled()
         and any(
             type(x) is not DeviceContext for x in torch.overrides._get_current_function_mode_stack()

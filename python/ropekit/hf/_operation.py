@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 from weakref import ref
 
@@ -23,7 +21,6 @@ from ropekit.hf._lazy import (
     force,
     settle,
 )
-from ropekit.hf._modules import direct
 from ropekit.hf._proof import NormForm, Proof, RotationForm, prove
 from ropekit.hf._proof.views import MIXES_ROWS
 from ropekit.hf._report import Finding, Journal, Kind, Site
@@ -124,34 +121,18 @@ class Operation(Site):
         return self._decline(str(form), held, callee, arguments, keywords)
 
     def _decline(self, reason: str, held: Held, callee: Any, arguments: Any, keywords: Any) -> Any:
-        if isinstance(callee, nn.Module):
-            if _modules.installed(callee):  # which tries for itself, between the module's hooks
-                result = own_code(held, callee, arguments, keywords)
-                return self._watch(result, reason, arguments) if self.makes_table else result
-            is_function = hasattr(callee, "kernel_layer_name") and not self.is_module
-            if (
-                held is AT_ONCE
-                and is_function
-                and "forward" not in vars(callee)
-                and not direct(callee)
-            ):
-                forward = functools.partial(self, held, MethodType(type(callee).forward, callee))
-                return _modules.call_with_hooks(callee, forward, *arguments, **keywords)
-        if self.fused:
-            self.fall_back(reason)
-        if self.inside is not None:
-            callee = self.inside.replace(held, callee)
+        # A patched module tries for itself, between its hooks.
+        if not (isinstance(callee, nn.Module) and _modules.installed(callee)):
+            if self.fused:
+                self.fall_back(reason)
+            if self.inside is not None:
+                callee = self.inside.replace(held, callee)
         result = own_code(held, callee, arguments, keywords)
-        return self._watch(result, reason, arguments) if self.makes_table else result
-
-    def _watch(self, result: Any, reason: str, arguments: Any) -> Any:
-        """A module that was taken to make tables may turn out to rotate."""
-        x = force(arguments[0]) if arguments else None
-        if isinstance(result, Tensor) and isinstance(x, Tensor) and result.ndim == 4:
-            if result.shape == x.shape and not self.fused:
+        if self.makes_table and not self.fused and isinstance(result, Tensor) and result.ndim == 4:
+            x = force(arguments[0]) if arguments else None
+            if isinstance(x, Tensor) and x.shape == result.shape:  # so it rotates after all
                 self.detail = f"{self.name}: {reason}"
-            return result
-        return _tables.counted(result)
+        return result
 
     def run(
         self, forward: Callable[..., Any], module: nn.Module, arguments: Any, keywords: Any

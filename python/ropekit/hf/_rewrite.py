@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ropekit.hf import _append, _lazy, _source, _steps, _survey, _transform, _trial
-from ropekit.hf._modules import children, home
+from ropekit.hf._modules import home
 from ropekit.hf._operation import Operation
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
@@ -127,7 +127,7 @@ class Rewrite:
             takes = 2 if is_cache else int(any(x.startswith("norm") for x in self._roles.values()))
             parameters = list(code.co_varnames[1 : min(1 + takes, code.co_argcount)])
             parameters = [] if fixed & {*parameters} else parameters
-            if is_cache or any(role not in ("enter", "child") for role in self._roles.values()):
+            if is_cache or any(role != "enter" for role in self._roles.values()):
                 Transform(self._roles, self._names, fixed, not is_cache).run(tree, parameters)
                 self.code = self._build(code, tree)
                 self.takes = len(parameters)
@@ -203,39 +203,15 @@ class Rewrite:
             site.norms = list(dict.fromkeys(flow.norms.get(node, ())))
             if not site.is_module and not site.makes_table:
                 self._try(node, site, survey)
-        self._plan_submodules(tree, survey)
+        for node in walk(tree):
+            is_free = isinstance(node, ast.Call) and node not in self._roles
+            if is_free and isinstance(survey.resolve(node.func), nn.Module):  # type: ignore[attr-defined]
+                self._place(node, "enter", call_module)
         called = {site.name for site in operations.values()}
         for node in ast.walk(tree):
             is_other = isinstance(node, ast.Name) and node.id not in called | survey.locals
             if is_other and _survey.rotates(name := ast.unparse(node), survey.resolve(node)):
                 self._left.append(Finding(False, "rotation", f"{name}: it is not called directly"))
-
-    def _plan_submodules(self, tree: ast.FunctionDef, survey: Survey) -> None:
-        """Calls of `self.name(...)`, which need not take nn.Module's long way."""
-        module, names = survey.owner, set()
-        if not isinstance(module, nn.Module) or not tree.args.args:
-            return
-        if type(module).__getattr__ is not nn.Module.__getattr__:
-            return
-        own = tree.args.args[0].arg
-        if any(
-            isinstance(x, ast.Name) and x.id == own and not isinstance(x.ctx, ast.Load)
-            for x in ast.walk(tree)
-        ):
-            return
-        for node in walk(tree):
-            match node:
-                case ast.Call(ast.Attribute(ast.Name(id=owner), name)) if owner == own:
-                    child = module._modules.get(name)
-                    if child is None or hasattr(type(module), name):
-                        continue
-                    names.add(name)
-                    self._place(node.func, "child")
-                    if node not in self._roles:
-                        self._place(node, "enter", call_module)
-        if names:
-            self.helpers |= {"children": children, "kind": type(module), "names": tuple(names)}
-            tree.body.insert(0, _transform.find_children(tree, own))
 
     def _plan_follow(self, call: ast.Call, survey: Survey) -> None:
         site, callee = Follow(last_name(call.func), self.scope), survey.resolve(call.func)

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+import threading
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from ropekit._table import Table
+from ropekit.hf._lazy import recorder
 
 # From this many elements, a copy costs less than reading a strided table once for every head.
 _WORTH_PACKING = 1 << 14
+# On these devices, comparing a table's halves waits, so it is done again only after a write.
+# `_lazy_clone` marks a storage as copy-on-write. With the clone gone nothing is ever copied, but
+# every write clears the mark, also one through `.data` or in inference mode, which has no version.
+_WATCHED = {"cuda"}
+_has_mark = torch._C._is_cow_tensor
+_address = torch._C._data_address  # of the storage; `data_ptr` would clear the mark
+_modes = torch._C._len_torch_dispatch_stack
+_capturing = torch.cuda.is_current_stream_capturing
 
 
 class Columns(NamedTuple):
@@ -53,84 +65,75 @@ class Layout(NamedTuple):
 class Shared:
     """A table as views, which follow changes made in place."""
 
-    def __init__(self, layout: Layout, cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, layout: Layout, cos: Tensor, sin: Tensor, recorded: bool) -> None:
         self.layout = layout
-        self.views = Table(layout.cos.of(cos), layout.sin.of(sin))
+        views = layout.cos.of(cos), layout.sin.of(sin)
         self.twins = None
         if (layout.cos, layout.sin) != (layout.cos_twin, layout.sin_twin):
             self.twins = layout.cos_twin.of(cos), layout.sin_twin.of(sin)
-        strided = self.views.cos.stride(-1) != 1 or self.views.sin.stride(-1) != 1
-        self.packs = strided and self.views.cos.numel() >= _WORTH_PACKING
-        self.versions: tuple[int, int] | None = None  # at which the twins were last compared
+        self.watches = bool(self.twins) and cos.device.type in _WATCHED and not recorded
+        if self.watches:  # under storages of their own, or ropekit's reads would count as writes
+            views = torch.from_dlpack(to_dlpack(views[0])), torch.from_dlpack(to_dlpack(views[1]))
+        self.views = Table(*views)
+        strided = views[0].stride(-1) != 1 or views[1].stride(-1) != 1
+        self.packs = layout.cast is not None or (strided and views[0].numel() >= _WORTH_PACKING)
+        self.addresses = {_address(cos), _address(sin)}
         self.valid = True
-        self.on_gpu = cos.is_cuda
+        self.is_marked = False  # whether `valid` holds for as long as both storages keep the mark
+        self.capturing = cos.is_cuda and _capturing()
         self.growth: tuple[Any, tuple[Tensor, ...]] | None = None  # kept here by the append
 
     def compare_twins(self, cos: Tensor, sin: Tensor) -> None:
-        """On a GPU this waits, so it is skipped while torch counts no write to either tensor."""
         assert self.twins is not None
-        versions = None
-        if not (cos.is_cpu or cos.is_inference() or sin.is_inference()):
-            versions = cos._version, sin._version
-            if versions == self.versions:
-                return
-        with torch._C._DisableTorchDispatch():  # a checkpoint's second run may skip this
-            cos, sin = self.twins[0], -self.twins[1] if self.layout.negated else self.twins[1]
-            if cos.is_cpu:
-                self.valid = self.views.cos.equal(cos) and self.views.sin.equal(sin)
-                return
-            same = ((self.views.cos == cos) & (self.views.sin == sin)).all()
-            if torch.cuda.is_current_stream_capturing():  # nothing can be read back
-                torch._assert_async(same, "ropekit: cos or sin has unequal halves")
-                self.versions = versions
-            else:
-                self.valid, self.versions = bool(same), versions
+        if self.watches and not (_has_mark(cos) and _has_mark(sin)):
+            for other, *_ in list(_known.values()):  # the new mark must not hide a write from them
+                other.is_marked &= self.addresses.isdisjoint(other.addresses)
+        twin_cos, twin_sin = self.twins[0], -self.twins[1] if self.layout.negated else self.twins[1]
+        if self.capturing:  # nothing can be read back
+            same = (self.views.cos == twin_cos) & (self.views.sin == twin_sin)
+            torch._assert_async(same.all(), "ropekit: cos or sin has unequal halves")
+        else:
+            self.valid = self.views.cos.equal(twin_cos) and self.views.sin.equal(twin_sin)
+        if self.watches:
+            with contextlib.suppress(RuntimeError):  # memory that torch does not own takes no mark
+                torch._lazy_clone(cos), torch._lazy_clone(sin)
+                self.is_marked = True
 
     def table(self) -> Table:
-        cast = self.layout.cast
-        if cast is None and not self.packs:
+        # Autograd could not tell if memory that it has under another storage were changed or freed.
+        if not self.packs and not (self.watches and torch.is_grad_enabled()):
             return self.views
         both = torch.stack((self.views.cos, self.views.sin))
-        return Table(*(both if cast is None else both.to(cast)))
+        return Table(*both.to(self.layout.cast or both.dtype).unbind())
 
 
 # An entry lasts as long as the tensor that its cos is a view of.
 _known: dict[tuple[int, int], tuple[Any, ...]] = {}
-
-
-def _owner(tensor: Tensor) -> Tensor:
-    base = tensor._base
-    return tensor if base is None else base
+_lock = threading.Lock()
 
 
 def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
     """The table, or why there is none."""
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
         return "its table needs a gradient"
-    if cos.is_neg() or sin.is_neg() or (cos.dtype.is_complex and (cos.is_conj() or sin.is_conj())):
+    dtype = cos.dtype
+    if cos.is_neg() or sin.is_neg() or (dtype.is_complex and (cos.is_conj() or sin.is_conj())):
         cos, sin = cos.resolve_conj().resolve_neg(), sin.resolve_conj().resolve_neg()
-    owner = _owner(cos)
-    key = id(owner), id(layout)
-    state = cos.data_ptr(), sin.data_ptr(), cos.shape, cos.stride(), sin.stride(), cos.dtype
+    owner = cos if cos._base is None else cos._base
+    key, mode = (id(owner), id(layout)), recorder() if _modes() else None
+    state = (
+        _address(cos), cos.storage_offset(), cos.stride(), cos.shape, dtype,
+        _address(sin), sin.storage_offset(), sin.stride(),
+        cos.is_cuda and _capturing(), mode and weakref.ref(mode),
+    )  # fmt: skip
     entry = _known.get(key)
     if entry is None or entry[1] != state:
-        with torch._C._DisableTorchDispatch():
-            made = Shared(layout, cos, sin)
+        # The second run of a checkpoint skips this, so its mode must not count it in the first.
+        with _lock, contextlib.nullcontext() if mode else torch._C._DisableTorchDispatch():
+            made = Shared(layout, cos, sin, mode is not None)
         entry = _known[key] = made, state, weakref.ref(owner, functools.partial(_known.pop, key))
     shared: Shared = entry[0]
-    if shared.twins is not None:
-        shared.compare_twins(cos, sin)
+    if shared.twins and not (shared.is_marked and _has_mark(cos) and _has_mark(sin)):
+        with _lock, torch._C._DisableTorchDispatch():
+            shared.compare_twins(cos, sin)
     return shared if shared.valid else "the two channels of a pair have different angles"
-
-
-def counted(value: Any) -> Any:
-    """A GPU table made in inference mode, as an alias whose writes torch counts."""
-    if type(value) is tuple:
-        return tuple(map(counted, value))
-    if type(value) is not Tensor or not value.is_cuda or not value.is_inference():
-        return value
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=value.dtype, device=value.device)
-        return alias.set_(
-            value.untyped_storage(), value.storage_offset(), value.shape, value.stride()
-        )

@@ -30,11 +30,6 @@ def call(helper: str, place: ast.AST, *arguments: ast.expr) -> ast.Call:
     return ast.copy_location(ast.Call(name(helper), list(arguments), []), place)
 
 
-def find_children(place: ast.AST, module: str) -> ast.stmt:
-    found = call("children", place, ast.Name(module, ast.Load()), name("kind"), name("names"))
-    return ast.copy_location(ast.Assign([ast.Name(PREFIX + "members", ast.Store())], found), place)
-
-
 def unroll(tree: ast.FunctionDef) -> None:
     """Writes `a, b = (f(x) for x in (c, d))` as `a, b = f(c), f(d)`."""
     for node in walk(tree):
@@ -154,7 +149,7 @@ class Transform:
 
     def _may_be_lazy(self, node: ast.expr) -> bool:
         if node in self.roles:
-            return self.roles[node] not in ("follow", "update", "store", "enter", "child")
+            return self.roles[node] not in ("follow", "update", "store", "enter")
         match node:
             case ast.Name(id=variable):
                 return variable in self.lazy
@@ -283,7 +278,7 @@ class Transform:
 
     def _other_call(self, node: ast.Call) -> None:
         # Settling before the arguments are computed would keep an add from a norm among them.
-        late = any(self.roles.get(x, "child") not in ("child", "enter") for x in walk(node)) or any(
+        late = any(self.roles.get(x, "enter") != "enter" for x in walk(node)) or any(
             keyword.arg in ("out", "inplace", None) for keyword in node.keywords
         )
         node.func = self._strict(node.func)
@@ -297,10 +292,6 @@ class Transform:
         held = name("held")
         if role == "add":
             return call("add", node, held, *helpers, self._lazy(node.left), self._lazy(node.right))
-        if role == "child":
-            return ast.copy_location(
-                ast.Subscript(name("members"), ast.Constant(node.attr), ast.Load()), node
-            )
         if role == "swap":
             return call("swap", node, held, self._lazy(node.func.value))
         if role == "join":

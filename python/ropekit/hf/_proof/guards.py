@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,17 +64,7 @@ class Trace:
 
     def guard(self) -> Any:
         tensors = "".join(f"{each.variable}, " for each in self.inputs)
-        lines: list[str] = []
-        for line in reversed([*self._lines, f"return ({tensors})"]):
-            variable, _, expression = line.partition(" = ")
-            if expression and variable.isidentifier():
-                # A value that only the next line uses needs no variable. Guards run very often.
-                use = re.compile(rf"(?<![\w'.]){variable}\b")
-                if len(use.findall(lines[-1])) == 1 and not use.search("\n".join(lines[:-1])):
-                    lines[-1] = expression.join(use.split(lines[-1]))
-                    continue
-            lines.append(line)
-        body = "".join(f"  {line}\n" for line in reversed(lines))
+        body = "".join(f"  {line}\n" for line in [*self._lines, f"return ({tensors})"])
         text = f"def guard(callee, arguments, keywords):\n try:\n{body} except Exception: pass"
         names = dict(self._constants.values())
         exec(compile(text, "<ropekit guard>", "exec"), names)

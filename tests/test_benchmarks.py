@@ -135,13 +135,14 @@ def test_the_time_is_what_a_call_adds_to_each_layer(monkeypatch):
     assert in_model.added_times({"floor": sites}, 1, 60) == {"floor": (1.25, 0)}
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [*PARTS, project.LAYER])
 def test_the_projections_agree_with_their_peers(part, device, monkeypatch):
     model = Model(128, 2, 1, 64, 192, biases=True, activation="gelu_tanh")
     monkeypatch.setattr(project, "MODELS", {"small": model})
     monkeypatch.setattr(project, "STREAMED_BYTES", 1 << 18)
-    task = project.Task("", model, part, 3, torch.bfloat16, device, torch.get_num_threads(), 1)
-    assert {OURS, project.PRODUCT, FLOOR} <= project.measure(task).keys()
+    setting = project.Setting(model, 3, torch.bfloat16, device, torch.get_num_threads(), 1)
+    assert {OURS, project.PRODUCT, FLOOR} <= project.measure(project.Task("", part, setting)).keys()
+    assert project.in_layers(setting, True)[part].keys() == set(project.CONTENDERS)
     project._pool.cache_clear()
 
 

@@ -1,17 +1,19 @@
 """The projections on a few tokens, beside the framework's product alone and the separate calls.
 
 Each contender runs through enough layers with weights of their own that these come from memory. On
-a GPU the layers make one CUDA graph. They run back to back, and again with an elementwise kernel
-that writes x before each, whose own time is taken off. The floor is the weights' time at the rate
-of a large copy.
+a GPU the layers make one CUDA graph. One projection's calls run back to back. Whole layers run the
+four in a chain, with an elementwise kernel for attention. A projection's time in a layer, taken on
+a GPU, is what the chain loses without it. The floor is the weights' time at the rate of a large
+copy.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -21,31 +23,53 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import harness, in_model, report, workers
-from benchmarks.common.harness import Call
 from benchmarks.common.timing import FLOOR, MIB, OURS, Times
 from benchmarks.workloads import assert_near
-from benchmarks.workloads.projections import APART, MODELS, PACKED, PARTS, PRODUCT, Layer, Model
+from benchmarks.workloads.projections import (
+    APART,
+    MODELS,
+    PACKED,
+    PARTS,
+    PRODUCT,
+    Layer,
+    Model,
+    Step,
+)
 
+CONTENDERS = OURS, PRODUCT, PACKED, APART
 TOKENS = {"cuda": (1, 4, 8, 16), "cpu": (1, 2, 4)}
 STREAMED_BYTES = 200 * MIB  # at least: four times an H100's L2
 LEAST_LAYERS = {"cuda": 8, "cpu": 1}  # over which a graph's own launch is spread
-BETWEEN = " between"
+LAYER = "layer"  # in a projection's place: all four
+IN_LAYER = " in a layer"
 
 
 @dataclass(frozen=True)
-class Task:
-    case: str
+class Setting:
     model: Model
-    part: str
     tokens: int
     dtype: torch.dtype
     device: str
     threads: int
     rounds: int
 
+    def random(self, width: int) -> Tensor:
+        return torch.randn(self.tokens, width, dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Task:
+    case: str
+    part: str
+    setting: Setting
+
     @property
     def size(self) -> str:
-        return report.size_name(self.tokens)
+        return report.size_name(self.setting.tokens)
+
+
+def _elements(model: Model, part: str) -> int:
+    return sum(math.prod(PARTS[name].shape(model)) for name in (PARTS if part == LAYER else [part]))
 
 
 def _layer_count(elements: int, dtype: torch.dtype, device: str) -> int:
@@ -55,9 +79,20 @@ def _layer_count(elements: int, dtype: torch.dtype, device: str) -> int:
 @cache
 def _pool(dtype: torch.dtype, device: str) -> Tensor:
     """Random weights, enough for any case."""
-    sizes = (math.prod(part.shape(model)) for part in PARTS.values() for model in MODELS.values())
+    sizes = (_elements(model, part) for part in (*PARTS, LAYER) for model in MODELS.values())
     count = max(size * _layer_count(size, dtype, device) for size in sizes)
     return torch.empty(count, dtype=dtype, device=device).uniform_(-0.03, 0.03)
+
+
+def _weights(setting: Setting, part: str) -> Tensor:
+    """A row for each layer."""
+    size = _elements(setting.model, part)
+    count = _layer_count(size, setting.dtype, setting.device)
+    return _pool(setting.dtype, setting.device)[: count * size].view(count, size)
+
+
+def _steps(model: Model, part: str, stream: Tensor, weight: Tensor) -> dict[str, Step]:
+    return PARTS[part].contenders(Layer(model, stream, weight.view(PARTS[part].shape(model))))
 
 
 @cache
@@ -66,43 +101,89 @@ def _time_per_byte(device: str, threads: int) -> float:
     return harness.copy_time(moved, device) / moved
 
 
-def _run(calls: Sequence[Call]) -> None:
-    for call in calls:
-        call()
+def _time(
+    setting: Setting, runs: Mapping[Any, Callable[[Any], object]], layers: Sequence[Any]
+) -> dict[Any, Any]:
+    """Each run's time for one layer, in each round."""
+
+    def warm_up() -> None:
+        for run in runs.values():
+            run(layers[:1])
+
+    graphs = [partial(run, layers) for run in runs.values()]
+    rounds = in_model.time_in_turns(graphs, warm_up, setting.rounds, torch.device(setting.device))
+    return dict(zip(runs, np.array(rounds).T / len(layers), strict=True))
+
+
+def back_to_back(setting: Setting, part: str) -> Times:
+    model = setting.model
+    x, stream = setting.random(PARTS[part].shape(model)[1]), setting.random(model.hidden)
+    weights = _weights(setting, part)
+    results = [
+        _steps(model, part, stream.clone(), weights[0])[name](x) for name in (OURS, PACKED, APART)
+    ]
+    for other in results[1:]:
+        assert_near(results[0], other)
+
+    def run(name: str, layers: Sequence[dict[str, Step]]) -> None:
+        for steps in layers:
+            steps[name](x)
+
+    layers = [_steps(model, part, stream, weight) for weight in weights]
+    times = _time(setting, {name: partial(run, name) for name in CONTENDERS}, layers)
+    return {name: float(np.median(rounds)) for name, rounds in times.items()}
+
+
+@cache
+def in_layers(setting: Setting, each_part: bool) -> dict[str, Times]:
+    """The time of a whole layer and, with `each_part`, what each projection adds to it."""
+    model = setting.model
+    stream = setting.random(model.hidden)
+    attention, mlp = setting.random(model.heads * model.width), setting.random(model.intermediate)
+    # What stands for a projection's result where it is left out.
+    spare = {"qkv": attention, "output": stream, "gate": mlp, "down": stream}
+
+    def run(name: str, without: str | None, layers: Sequence[Mapping[str, Any]]) -> None:
+        x = stream
+        for layer in layers:
+            for part, like in spare.items():
+                # A packed product's result is wider. Its start serves.
+                x = like if part == without else layer[part][name](x)
+                x = x.view(-1)[: like.numel()].view_as(like)
+                if part == "qkv":
+                    x = -x
+
+    sizes = [_elements(model, part) for part in PARTS]
+    layers = [
+        {p: _steps(model, p, stream, w) for p, w in zip(PARTS, weights.split(sizes), strict=True)}
+        for weights in _weights(setting, LAYER)
+    ]
+    parts = list(PARTS) if each_part else []
+    keys = itertools.product(CONTENDERS, (None, *parts))
+    times = _time(setting, {key: partial(run, *key) for key in keys}, layers)
+    return {
+        part: {
+            name: float(np.median(times[name, None] - times.get((name, part), 0)))
+            for name in CONTENDERS
+        }
+        for part in (*parts, LAYER)
+    }
 
 
 def measure(task: Task) -> Times:
-    torch.set_num_threads(task.threads)
-    part = PARTS[task.part]
-    rows, hidden = part.shape(task.model)
-    count = _layer_count(rows * hidden, task.dtype, task.device)
-    weights = _pool(task.dtype, task.device)[: count * rows * hidden].view(count, rows, hidden)
-    x = torch.randn(task.tokens, hidden, dtype=task.dtype, device=task.device)
-    layers = [part.contenders(Layer(task.model, x, weight)) for weight in weights]
-    results: dict[str, Any] = {name: call() for name, call in layers[0].items()}
-    for name in PACKED, APART:
-        assert_near(results[OURS], results[name])
-
-    runs = {name: [layer[name] for layer in layers] for name in layers[0]}
-    if task.device == "cuda":
-        for name, calls in list(runs.items()):
-            runs[name + BETWEEN] = [step for call in calls for step in (x.neg_, call)]
-        runs[BETWEEN] = [x.neg_] * count
-    warm_up = partial(_run, list(layers[0].values()))
-    graphs = [partial(_run, calls) for calls in runs.values()]
-    durations = np.array(in_model.time_in_turns(graphs, warm_up, task.rounds, x.device)) / count
-    each = dict(zip(runs, durations.T, strict=True))
-    elementwise = each.pop(BETWEEN, 0)
-    times = {
-        name: float(np.median(rounds - elementwise * name.endswith(BETWEEN)))
-        for name, rounds in each.items()
-    }
-    return times | {FLOOR: weights[0].nbytes * _time_per_byte(task.device, task.threads)}
+    setting, part = task.setting, task.part
+    torch.set_num_threads(setting.threads)
+    on_gpu = setting.device == "cuda"
+    times = in_layers(setting, on_gpu)[part] if part == LAYER else back_to_back(setting, part)
+    if on_gpu:
+        times = times | {name + IN_LAYER: t for name, t in in_layers(setting, True)[part].items()}
+    size = _elements(setting.model, part) * setting.dtype.itemsize
+    return times | {FLOOR: size * _time_per_byte(setting.device, setting.threads)}
 
 
 def _print_table(results: report.Report, title: str, suffix: str) -> None:
     def own(times: Times) -> Times:
-        return {name: times[name + suffix] for name in (OURS, PRODUCT, PACKED, APART)}
+        return {name: times[name + suffix] for name in CONTENDERS}
 
     def cells(times: Times) -> list[float]:
         return [times[OURS] / times[PRODUCT], *(times[x] / times[OURS] for x in (PACKED, APART))]
@@ -127,9 +208,9 @@ def main() -> None:
     device, dtype = options.device, getattr(torch, options.dtype)
     pools = options.threads or sorted({1, workers.CORES})
     tasks = [
-        Task(case, model, part, tokens, dtype, device, threads, options.rounds)
+        Task(case, part, Setting(model, tokens, dtype, device, threads, options.rounds))
         for threads in (pools if device == "cpu" else [1])
-        for part in PARTS
+        for part in (*PARTS, LAYER)
         for name, model in MODELS.items()
         for case in [
             f"{part} {name}" + f", {threads} thread{'s' * (threads > 1)}" * (device == "cpu")
@@ -140,5 +221,5 @@ def main() -> None:
     results = report.collect(None, measure, tasks, options)
     _print_table(results, "Back to back ('x' is a speed-up)", "")
     if device == "cuda":
-        _print_table(results, "Between elementwise kernels", BETWEEN)
+        _print_table(results, "In a layer", IN_LAYER)
     results.exit()

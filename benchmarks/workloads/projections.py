@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
 import ropekit as rk
-from benchmarks.common.harness import Call
 from benchmarks.common.timing import OURS
 from ropekit._arguments import Activation
 
@@ -19,6 +19,8 @@ PRODUCT = "product"  # The framework's product alone, of the packed weight.
 PACKED = "packed"  # The whole job with that product, and with ropekit's norm and pass.
 APART = "apart"  # The same with one product for each weight, as transformers has it.
 POSITIONS = 4096
+
+Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ MODELS = {
 
 @dataclass(frozen=True)
 class Layer:
-    """x is shared by all layers, and the rest is this one's own."""
+    """The residual stream is shared by all layers, and the rest is this one's own."""
 
     model: Model
-    x: Tensor
+    stream: Tensor
     weight: Tensor
 
     def vector(self, size: int) -> Tensor:
@@ -65,72 +67,73 @@ def _rotation(width: int, tokens: int, device: torch.device) -> tuple[rk.Table, 
     return rk.Table(angles.cos(), angles.sin()), positions, slots
 
 
-def append(layer: Layer) -> dict[str, Call]:
-    model, x, weight = layer.model, layer.x, layer.weight
+def append(layer: Layer) -> dict[str, Step]:
+    model, weight = layer.model, layer.weight
     heads = [model.heads, model.kv_heads, model.kv_heads]
-    rows, tokens = [count * model.width for count in heads], len(x)
+    rows, tokens = [count * model.width for count in heads], len(layer.stream)
     bias = layer.vector(len(weight)) if model.biases else None
     weights, biases = weight.split(rows), (None,) * 3 if bias is None else bias.split(rows)
     norm = rk.Norm(layer.vector(model.hidden))
     q_norm, k_norm = (
         rk.Norm(layer.vector(model.width)) if model.head_norms else None for _ in "qk"
     )
-    table, positions, slots = _rotation(model.width, tokens, x.device)
-    k_cache, v_cache = x.new_empty(2, 1, tokens, model.kv_heads, model.width)
+    table, positions, slots = _rotation(model.width, tokens, weight.device)
+    k_cache, v_cache = weight.new_empty(2, 1, tokens, model.kv_heads, model.width)
     rest = table, positions, rk.Cache(k_cache, v_cache, slots)
 
-    def packed() -> Tensor:
+    def packed(x: Tensor) -> Tensor:
         p = linear(rk.rms_norm(x, norm.weight), weight, bias)
         q, k, v = p.view(tokens, -1, model.width).split(heads, 1)
         result: Tensor = rk.rope_append(q, k, v, *rest, q_norm, k_norm)
         return result
 
-    def apart() -> Tensor:
+    def apart(x: Tensor) -> Tensor:
         h = rk.rms_norm(x, norm.weight)
         pairs = zip(weights, biases, strict=True)
         q, k, v = (linear(h, *pair).view(tokens, -1, model.width) for pair in pairs)
         result: Tensor = rk.rope_append(q, k, v, *rest, q_norm, k_norm)
         return result
 
-    ours = partial(rk.project_append, x, weights, *rest, norm, biases, q_norm=q_norm, k_norm=k_norm)
-    return {OURS: ours, PRODUCT: partial(linear, x, weight, bias), PACKED: packed, APART: apart}
+    def ours(x: Tensor) -> Any:
+        return rk.project_append(x, weights, *rest, norm, biases, q_norm=q_norm, k_norm=k_norm)
+
+    return {OURS: ours, PRODUCT: lambda x: linear(x, weight, bias), PACKED: packed, APART: apart}
 
 
-def gated(layer: Layer) -> dict[str, Call]:
-    x, weight, activation = layer.x, layer.weight, layer.model.activation
+def gated(layer: Layer) -> dict[str, Step]:
+    weight, activation = layer.weight, layer.model.activation
     gate, up = weight.chunk(2)
-    norm = rk.Norm(layer.vector(x.shape[1]))
+    norm = rk.Norm(layer.vector(layer.model.hidden))
 
     def activate(z: Tensor) -> Tensor:
         return silu(z) if activation == "silu" else gelu(z, approximate="tanh")
 
-    def packed() -> Tensor:
+    def packed(x: Tensor) -> Tensor:
         z, p = linear(rk.rms_norm(x, norm.weight), weight).chunk(2, -1)
         return activate(z) * p
 
-    def apart() -> Tensor:
+    def apart(x: Tensor) -> Tensor:
         h = rk.rms_norm(x, norm.weight)
         return activate(linear(h, gate)) * linear(h, up)
 
-    ours = partial(rk.project, x, up, norm, gate=gate, activation=activation)
-    return {OURS: ours, PRODUCT: partial(linear, x, weight), PACKED: packed, APART: apart}
+    ours = partial(rk.project, weight=up, norm=norm, gate=gate, activation=activation)
+    return {OURS: ours, PRODUCT: lambda x: linear(x, weight), PACKED: packed, APART: apart}
 
 
-def residual(layer: Layer) -> dict[str, Call]:
-    """In place, where the product itself can add. Each contender has a stream of its own."""
-    x, weight = layer.x, layer.weight
-    ours, packed, apart = x.new_ones(3, len(x), len(weight))
+def residual(layer: Layer) -> dict[str, Step]:
+    """In place, where the product itself can add."""
+    stream, weight, transposed = layer.stream, layer.weight, layer.weight.T
     return {
-        OURS: partial(rk.project, x, weight, residual=ours, inplace=True),
-        PRODUCT: partial(linear, x, weight),
-        PACKED: partial(packed.addmm_, x, weight.T),
-        APART: lambda: apart.add_(linear(x, weight)),
+        OURS: partial(rk.project, weight=weight, residual=stream, inplace=True),
+        PRODUCT: lambda x: linear(x, weight),
+        PACKED: lambda x: stream.addmm_(x, transposed),
+        APART: lambda x: stream.add_(linear(x, weight)),
     }
 
 
 @dataclass(frozen=True)
 class Part:
-    contenders: Callable[[Layer], dict[str, Call]]
+    contenders: Callable[[Layer], dict[str, Step]]
     shape: Callable[[Model], tuple[int, int]]  # of the packed weight
 
 

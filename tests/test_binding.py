@@ -142,6 +142,8 @@ def test_numpy_arrays_may_be_read_only_and_reversed(dtype):
         lambda x: x.transpose(1, 2),
         lambda x: x.permute(3, 0, 2, 1),
         lambda x: x[:, :, 1:3, ::2].transpose(0, 2),
+        lambda x: x[:, :, 1:3],
+        lambda x: x[:1, :1, 1:3],
         lambda x: x[:, :1].expand(-1, 3, -1, -1),
         lambda x: x[:, :0],
         lambda x: x.as_strided((2, 3, 4), (1, 1, 8)),

@@ -15,6 +15,16 @@ nb::handle lookup(nb::handle object, const char* path) {
   return nb::module_::import_("operator").attr("attrgetter")(path)(object).release();
 }
 
+// The same, or null if there is none.
+nb::handle lookup_optional(nb::handle object, const char* path) {
+  try {
+    return lookup(object, path);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_AttributeError)) throw;
+    return {};
+  }
+}
+
 // A function of torch's stable C ABI. Finding it at run time spares the build a copy of torch.
 void* stable_function(const char* name) {
   void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
@@ -58,6 +68,35 @@ void run_on_torch_pool(void* pool, int64_t count, void (*task)(void*, int64_t), 
 
 bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) != 0; }
 
+nb::object contiguous_strides(std::span<const int64_t> shape) {
+  std::array<int64_t, kMaxRank> strides;
+  uint64_t stride = 1;  // may wrap: torch then refuses the shape
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides.at(axis) = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return to_tuple(std::span(strides).first(shape.size()));
+}
+
+// Strides that lay elements out as empty_like would, or null unless the axes lie in their own
+// order.
+nb::object strides_like(const Array& array) {
+  const std::span<const int64_t> sizes = array.sizes();
+  const std::span<const int64_t> strides(array.tensor.strides, sizes.size());
+  if (sizes.size() > kMaxRank) return {};
+  bool dense = true;
+  int64_t count = 1;
+  int64_t inner = 0;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    if (sizes[axis] == 1) continue;
+    if (sizes[axis] == 0 || strides[axis] <= inner) return {};
+    dense = dense && strides[axis] == count;
+    count *= sizes[axis];
+    inner = strides[axis];
+  }
+  return dense ? to_tuple(strides) : contiguous_strides(sizes);
+}
+
 }  // namespace
 
 Torch::Torch(nb::handle module)
@@ -72,9 +111,13 @@ Torch::Torch(nb::handle module)
       parallel_for_(stable_function("torch_parallel_for")),
       requires_grad_(lookup(module, "Tensor.requires_grad")),
       is_neg_(lookup(module, "Tensor.is_neg")),
+      storage_offset_(lookup(module, "Tensor.storage_offset")),
+      increment_version_(lookup(module, "_C._increment_version")),
       empty_like_(lookup(module, "empty_like")),
       new_empty_strided_(lookup(module, "Tensor.new_empty_strided")),
-      increment_version_(lookup(module, "_C._increment_version")),
+      empty_on_cpu_(lookup_optional(module, "_C._dynamo.guards._empty_strided_cpu")),
+      empty_on_gpu_(lookup_optional(module, "_C._dynamo.guards._empty_strided_cuda")),
+      current_gpu_(lookup_optional(module, "_C._cuda_getDevice")),
       has_function_mode_(lookup(module, "_C._is_torch_function_mode_enabled")),
       disable_torch_function_(lookup(module, "_C.DisableTorchFunction")),
       interception_probes_{lookup(module, "_C._len_torch_dispatch_stack"),
@@ -82,7 +125,10 @@ Torch::Torch(nb::handle module)
                            lookup(module, "_C._is_tracing")},
       is_key_included_(lookup(module, "_C._dispatch_tls_is_dispatch_key_included")),
       pre_dispatch_key_(lookup(module, "DispatchKey.PreDispatch")),
-      forward_ad_(lookup(module, "autograd.forward_ad")) {}
+      forward_ad_(lookup(module, "autograd.forward_ad")) {
+  std::ranges::transform(dtypes::kEntries, dtypes_.begin(),
+                         [&](const dtypes::Entry& entry) { return lookup(module, entry.name); });
+}
 
 const Torch& Torch::load() {
   // Not a local static: the constructor runs Python, which may hand the GIL to another caller.
@@ -138,13 +184,23 @@ bool Torch::lend(Array& array) const {
 // Such a view holds its values with the opposite sign, and DLPack has no way to say so.
 bool Torch::is_negated(nb::handle tensor) const { return invoke(is_neg_, tensor).is(Py_True); }
 
+// Where a storage has no memory, as after resize_(0), a view's address is just its offset. Few real
+// addresses are that low, so most tensors are spared the question.
+bool Torch::lacks_memory(const Array& array) const {
+  constexpr uintptr_t kAboveAnyOffset = uintptr_t{1} << 42;
+  const auto address = reinterpret_cast<uintptr_t>(array.tensor.data);
+  if (address >= kAboveAnyOffset || array.count() == 0) return false;
+  const size_t offset = PyLong_AsSize_t(invoke(storage_offset_, array.object).ptr());
+  return address == 0 || address == offset * (array.tensor.dtype.bits / 8);
+}
+
 bool Torch::try_describe(Array& array, bool grad_enabled) const {
   if (!is_plain(array.object)) return false;
   if (!lend(array)) {  // meta, sparse, nested
     PyErr_Clear();
     return false;
   }
-  if (array.tensor.data == nullptr && array.count() != 0) return false;  // zero, functional
+  if (lacks_memory(array)) return false;  // zero, functional, freed
   if (grad_enabled && array.tensor.dtype.code != kDLInt) {
     const descrgetfunc get = Py_TYPE(requires_grad_.ptr())->tp_descr_get;
     if (checked(get(requires_grad_.ptr(), array.object.ptr(), nullptr)).is(Py_True)) return false;
@@ -153,40 +209,52 @@ bool Torch::try_describe(Array& array, bool grad_enabled) const {
 }
 
 void Torch::describe(const char* name, Array& array) const {
-  if (is_negated(array.object)) {
-    if (array.written) raise(PyExc_ValueError, name, " must be writable, got a negated view");
-    array.object = array.object.attr("resolve_neg")();
-  }
-  if (!lend(array)) {
+  const auto lend_or_raise = [&] {
+    if (lend(array)) return;
     const nb::python_error error;
     const std::string reason = to_text(error.value());
     raise(PyExc_TypeError, name, " must be a strided tensor with memory of its own (",
           reason.substr(0, reason.find('\n')), ")");
-  }
+  };
+  lend_or_raise();
+  if (lacks_memory(array)) raise(PyExc_ValueError, name, " has no data: its storage is empty");
+  if (!is_negated(array.object)) return;
+  if (array.written) raise(PyExc_ValueError, name, " must be writable, got a negated view");
+  array.object = array.object.attr("resolve_neg")();
+  lend_or_raise();
 }
 
 void Torch::describe_new(Array& array) const {
   if (!lend(array)) throw nb::python_error();
 }
 
-nb::object Torch::empty_like(const Array& array) const { return invoke(empty_like_, array.object); }
+// The function of (sizes, strides, dtype) with which torch.compile's code allocates, or null. It
+// skips the argument parser and the dispatcher, which take half of empty_like's time.
+nb::handle Torch::direct_allocator(DLDevice device) const {
+  if (device.device_type == kDLCPU) return empty_on_cpu_;
+  const bool current = device.device_type == kDLCUDA && current_gpu_.is_valid() &&
+                       PyLong_AsLong(invoke(current_gpu_).ptr()) == device.device_id;
+  return current ? empty_on_gpu_ : nb::handle();
+}
 
-// Of torch's ways to allocate a given shape, new_empty_strided spends the least on its arguments.
+nb::object Torch::empty_like(const Array& array) const {
+  const nb::handle allocate = direct_allocator(array.tensor.device);
+  const DType dtype = to_dtype(array.tensor.dtype);
+  const nb::object strides = strides_like(array);
+  if (!allocate.is_valid() || dtype == DType::kOther || !strides.is_valid()) {
+    return invoke(empty_like_, array.object);
+  }
+  return invoke(allocate, to_tuple(array.sizes()), strides, dtypes_[static_cast<size_t>(dtype)]);
+}
+
 nb::object Torch::empty(const Array* beside, DLDataType dtype,
                         std::span<const int64_t> shape) const {
-  std::array<int64_t, kMaxRank> strides;
-  uint64_t stride = 1;  // may wrap: torch then refuses the shape
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    strides.at(axis) = static_cast<int64_t>(stride);
-    stride *= std::max<int64_t>(shape[axis], 1);
-  }
   const nb::object sizes = to_tuple(shape);
-  const nb::object steps = to_tuple(std::span(strides).first(shape.size()));
-  if (to_dtype(dtype) == to_dtype(beside->tensor.dtype)) {
-    return invoke(new_empty_strided_, beside->object, sizes, steps);
-  }
-  return new_empty_strided_(beside->object, sizes, steps,
-                            nb::arg("dtype") = module_.attr(dtype_name(dtype)));
+  const nb::object strides = contiguous_strides(shape);
+  const nb::handle type = dtypes_.at(static_cast<size_t>(to_dtype(dtype)));
+  const nb::handle allocate = direct_allocator(beside->tensor.device);
+  if (allocate.is_valid()) return invoke(allocate, sizes, strides, type);
+  return new_empty_strided_(beside->object, sizes, strides, nb::arg("dtype") = type);
 }
 
 void Torch::fill(rk_context& context, DLDevice device) const {

@@ -58,6 +58,8 @@ class Torch final : public Framework {
 
   bool lend(Array& array) const;
   bool is_negated(nb::handle tensor) const;
+  bool lacks_memory(const Array& array) const;
+  nb::handle direct_allocator(DLDevice device) const;
 
   static inline const Torch* instance_ = nullptr;
 
@@ -70,7 +72,10 @@ class Torch final : public Framework {
   int32_t (*get_num_threads_)(uint32_t* count);
   void* parallel_for_;
 
-  nb::handle requires_grad_, is_neg_, empty_like_, new_empty_strided_, increment_version_;
+  nb::handle requires_grad_, is_neg_, storage_offset_, increment_version_;
+  nb::handle empty_like_, new_empty_strided_;
+  nb::handle empty_on_cpu_, empty_on_gpu_, current_gpu_;  // null where torch lacks them
+  std::array<nb::handle, dtypes::kEntries.size()> dtypes_;
   nb::handle has_function_mode_, disable_torch_function_;
   std::array<nb::handle, 3> interception_probes_;
   nb::handle is_key_included_, pre_dispatch_key_, forward_ad_;

@@ -23,7 +23,10 @@ def compiled(function):
 def every_call(t):
     table, norm = rk.Table(t["cos"], t["sin"]), rk.Norm(t["weight"])
     cache = rk.Cache(t["k_cache"], t["v_cache"], t["slots"])
-    rotated, stride = ["q", "k", "weight", "cos", "ids"], [t["q"][None], t["wide"], t["wide"]]
+    rotated, stride = (
+        ["q", "k", "weight", "cos", "ids"],
+        [t["batch"], t["wide"], t["wide"], t["other"]],
+    )
     for inplace in False, True:
         yield rotated, lambda i=inplace: rk.rope(t["q"], t["k"], table, t["ids"], norm, inplace=i)
         yield (
@@ -36,15 +39,43 @@ def every_call(t):
             ["q", "k", "weight"],
             lambda i=inplace: rk.rms_norm(t["q"], t["weight"], residual=t["k"], inplace=i),
         )
+        yield (
+            ["x", "linear", "weight", "stream"],
+            lambda i=inplace: rk.project(
+                t["x"], t["linear"], norm, residual=t["stream"], inplace=i
+            ),
+        )
+    yield (
+        ["x", "linear", "weight", "cos", "ids", "k_cache", "slots"],
+        lambda: rk.project_append(t["x"], [t["linear"]] * 3, table, t["ids"], cache, norm),
+    )
     yield ["q", "weight"], lambda: rk.ops.rms_normalization(t["q"], t["weight"])
-    yield ["q", "k", "wide"], lambda: rk.ops.rotary_stride(*stride, t["k"][None], 8)
+    yield ["batch", "other", "wide"], lambda: rk.ops.rotary_stride(*stride, 8)
+
+
+def every_tensor(device):
+    shapes = dict.fromkeys("qkv", (3, 2, 8)) | dict.fromkeys(("k_cache", "v_cache"), (1, 4, 2, 8))
+    shapes |= {"weight": (8,), "cos": (4, 4), "sin": (4, 4), "wide": (4, 8)}
+    shapes |= {"x": (3, 8), "linear": (16, 8), "stream": (3, 16)}
+    shapes |= dict.fromkeys(("batch", "other"), (1, 3, 2, 8))
+    tensors = {name: random(*shape, device=device).half() for name, shape in shapes.items()}
+    return tensors | {name: torch.arange(3, device=device) for name in ("ids", "slots")}
+
+
+@pytest.mark.parametrize("offset", [0, 64])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, offset):
+    real = every_tensor(device)
+    for name, tensor in real.items():
+        freed = tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape)
+        freed.untyped_storage().resize_(0)
+        for used, call in every_call(real | {name: freed}):
+            if name in used:
+                with pytest.raises(ValueError, match="has no data"):
+                    call()
 
 
 def test_one_meta_tensor_among_real_ones_is_refused(device):
-    shapes = dict.fromkeys("qkv", (3, 2, 8)) | dict.fromkeys(("k_cache", "v_cache"), (1, 4, 2, 8))
-    shapes |= {"weight": (8,), "cos": (4, 4), "sin": (4, 4), "wide": (4, 8)}
-    real = {name: random(*shape, device=device).half() for name, shape in shapes.items()}
-    real["ids"] = real["slots"] = torch.arange(3, device=device)
+    real = every_tensor(device)
     for _, call in every_call(real):
         call()
     for name, tensor in real.items():

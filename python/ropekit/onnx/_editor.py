@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxscript
 
-from ropekit.onnx._facts import Dim, Facts, attribute
+from ropekit.onnx._dims import Dim
+from ropekit.onnx._facts import Facts, attribute
 from ropekit.onnx._graph import NearMiss, is_op, operand
 from ropekit.onnx._report import Finding, Report
 
@@ -62,11 +63,16 @@ class Editor:
             self.report.left.append(Finding(what, label(node), str(reason)))
 
     def add(
-        self, near: ir.Node, op_type: str, *inputs: ir.Value | Sequence[int], **attributes: Any
+        self,
+        near: ir.Node,
+        op_type: str,
+        *inputs: ir.Value | Sequence[int],
+        domain: str = "",
+        **attributes: Any,
     ) -> ir.Value:
-        """A standard node with one output. Integer lists become constants."""
+        """A node of ONNX or ONNX Runtime with one output. Integer lists become constants."""
         values = [v if isinstance(v, ir.Value) else self.constant(near, v) for v in inputs]
-        node = self.insert(near, "", op_type, values, attributes, [True])
+        node = self.insert(near, domain, op_type, values, attributes, [True])
         self.facts.infer(node)
         return node.outputs[0]
 

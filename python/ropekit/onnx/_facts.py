@@ -8,8 +8,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,28 +17,12 @@ import onnx_ir as ir
 import sympy
 from numpy.typing import NDArray
 
+from ropekit.onnx import _contrib
+from ropekit.onnx._dims import Dim, Dims, Fact, broadcast, plain, reshaped, unknown_size
 from ropekit.onnx._files import readable
-
-Dim = Any  # an int, or a sympy expression; each unknown size is a symbol of its own
-Dims = tuple[Dim, ...]
 
 _MAX_CONTENTS = 16
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-# Operators that ONNX does not define: the outputs that are like the first input.
-_LIKE_INPUT = {
-    "SimplifiedLayerNormalization": (0,),
-    "SkipSimplifiedLayerNormalization": (0, 3),
-    "RotaryEmbedding": (0,),
-    "MRotaryEmbedding": (0,),
-    "BranchwiseRMSNorm": (),
-}
-
-
-@dataclass(frozen=True)
-class Fact:
-    dtype: ir.DataType | None = None
-    dims: Dims | None = None
-    contents: NDArray[np.object_] | None = None  # of Dims
 
 
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -73,6 +56,7 @@ class Facts:
         self._facts: dict[ir.Value, Fact] = {}
         self._sizes: dict[str, Dim] = {}  # by the name that ONNX's inference sees
         self._divisors: set[Dim] = set()  # a Reshape to -1 beside these fails if one is 0
+        self._lost: dict[ir.Value, ir.Node] = {}
         for node in ir.traversal.RecursiveGraphIterator(model.graph):
             self.infer(node)
 
@@ -89,6 +73,10 @@ class Facts:
     def dims(self, value: ir.Value | None) -> Dims:
         """Empty for an unknown rank too."""
         return self[value].dims or ()
+
+    def lost_at(self, value: ir.Value | None) -> ir.Node | None:
+        """The node that could not be followed, if that is why the value's width is unknown."""
+        return self._lost.get(value) if value else None
 
     def is_positive(self, dim: Dim) -> bool:
         """Whether the size is above 0 in every run that succeeds."""
@@ -111,7 +99,8 @@ class Facts:
     def infer(self, node: ir.Node) -> None:
         if node.op_type == "Constant":
             return
-        found = self._from_onnx(node)
+        given = [value and self[value] for value in node.inputs]
+        found = _contrib.infer(node, given) or self._from_onnx(node)
         contents = None
         if not node.domain:
             # A graph that could not run has no facts; ONNX Runtime will say what is wrong with it.
@@ -121,9 +110,14 @@ class Facts:
                 contents = self._contents(node)
         for value, fact in zip(node.outputs, found, strict=True):
             self._facts[value] = _completed(fact, value)
+            if fact.dims is None and not _is_sized(self[value]):
+                earlier = (self._lost[v] for v in node.inputs if v in self._lost)
+                self._lost[value] = next(earlier, node)
+            elif not _is_sized(self[value]):
+                self._lost.update((value, self._lost[v]) for v in node.inputs if v in self._lost)
         bits = 32 if found[0].dtype == ir.DataType.INT32 else 64
         if contents is not None and contents.size <= _MAX_CONTENTS and _fit(contents, bits):
-            items = np.array([_plain(item) for item in contents.flat], object)
+            items = np.array([plain(item) for item in contents.flat], object)
             self[node.outputs[0]] = Fact(
                 found[0].dtype, contents.shape, items.reshape(contents.shape)
             )
@@ -132,11 +126,6 @@ class Facts:
         """Unknown sizes are None."""
         unknown = [Fact()] * len(node.outputs)
         inputs = {value.name or "": value for value in node.inputs if value is not None}
-        if node.domain in ("", "com.microsoft") and node.op_type in _LIKE_INPUT and node.inputs:
-            x, like = self[node.inputs[0]], _LIKE_INPUT[node.op_type]
-            typed = node.inputs[-1 if node.op_type.startswith("Simplified") else 0]
-            same = Fact(self[typed].dtype, x.dims)
-            return [same if i in like else Fact() for i in range(len(unknown))]
         if node.domain or any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
             return unknown
         if any(self[value].dtype is None for value in inputs.values()):
@@ -188,18 +177,18 @@ class Facts:
         facts = [self[value] for value in node.inputs]
         match node.op_type, facts:
             case "Reshape", [x, Fact(contents=np.ndarray() as target)]:
-                dims = _reshaped(x.dims, list(target), attribute(node, "allowzero", 0))
+                dims = reshaped(x.dims, list(target), attribute(node, "allowzero", 0))
                 if -1 in target:
                     self._divisors.update(d for d, t in zip(dims, target, strict=True) if t != -1)
                 return dims
             case "Expand", [Fact(dims=tuple() as dims), Fact(contents=np.ndarray() as target)]:
-                return _broadcast(dims, tuple(target))
+                return broadcast(dims, tuple(target))
             case "Concat", [Fact(dims=tuple()), *_] if all(f.dims for f in facts):
                 axis = attribute(node, "axis") % len(self.dims(node.inputs[0]))
                 sizes = list(zip(*map(self.dims, node.inputs), strict=True))
                 # The others must agree, so any will do: a number, or else the newest tensor's.
                 agreed = [next((d for d in ds if isinstance(d, int)), ds[-1]) for ds in sizes]
-                return (*agreed[:axis], _plain(sum(sizes[axis])), *agreed[axis + 1 :])
+                return (*agreed[:axis], plain(sum(sizes[axis])), *agreed[axis + 1 :])
             case "Slice", [Fact(dims=tuple() as dims), _, _, _, *_]:
                 axes = self.integers(node.inputs[3])
                 if axes is not None and any(self.integers(v) is None for v in node.inputs[1:3]):
@@ -245,6 +234,10 @@ class Facts:
         return None if result is None else np.asarray(result, object)
 
 
+def _is_sized(fact: Fact) -> bool:
+    return fact.dims is not None and all(isinstance(size, int) for size in fact.dims[-1:])
+
+
 def _fit(contents: NDArray[Any], bits: int) -> bool:
     limit = 1 << (bits - 1)
     return all(not isinstance(item, int) or -limit <= item < limit for item in contents.flat)
@@ -267,17 +260,9 @@ _ELEMENTWISE: dict[str, Callable[..., Dim]] = {
 }
 
 
-def _unknown() -> Dim:
-    return sympy.Dummy(integer=True, nonnegative=True)
-
-
 @functools.lru_cache(maxsize=4096)
 def _name(dim: Dim) -> str:
     return str(sympy.srepr(dim))
-
-
-def _plain(dim: Dim) -> Dim:
-    return int(dim) if isinstance(dim, sympy.Integer | np.integer | bool) else dim
 
 
 def _of_source(value: ir.Value) -> Fact:
@@ -307,42 +292,11 @@ def _completed(fact: Fact, value: ir.Value) -> Fact:
 
     def size(dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):
-            return dim if dim >= 0 else _unknown()
+            return dim if dim >= 0 else unknown_size()
         # Some exporters give every dynamic axis one name, which then says nothing.
         named = dim.value and stated.count(dim) == 1
-        return sympy.Symbol(dim.value, integer=True, nonnegative=True) if named else _unknown()
+        return sympy.Symbol(dim.value, integer=True, nonnegative=True) if named else unknown_size()
 
     return Fact(
         dtype, tuple(size(s) if f is None else f for f, s in zip(found, stated, strict=True))
     )
-
-
-def _reshaped(dims: Dims | None, target: list[Dim], allow_zero: int) -> Dims:
-    if not allow_zero:
-        target = [
-            (dims[i] if dims else None) if size == 0 else size for i, size in enumerate(target)
-        ]
-    if -1 in target:
-        others = [size for size in target if size != -1]
-        rest = None
-        if dims is not None and None not in others and 0 not in others:
-            rest = _quotient(math.prod(dims), math.prod(others))
-        target[target.index(-1)] = rest
-    return tuple(target)
-
-
-@functools.lru_cache(maxsize=4096)
-def _quotient(total: Dim, part: Dim) -> Dim:
-    numerator, denominator = sympy.fraction(sympy.cancel(sympy.S(total) / part))
-    return _plain(numerator) if denominator == 1 else None
-
-
-def _broadcast(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
-    def merge(x: Dim, y: Dim) -> Dim:
-        if x == 1 or (isinstance(y, int) and y != 1):
-            return y
-        return x if y in (1, x) or isinstance(x, int) else None
-
-    rank = max(len(a), len(b))
-    padded = [(1,) * (rank - len(dims)) + tuple(dims) for dims in (a, b)]
-    return tuple(map(merge, *padded))

@@ -18,8 +18,20 @@ def require(condition: object, reason: str) -> None:
         raise NearMiss(reason)
 
 
+def require_followed(value: ir.Value | None, facts: Facts) -> None:
+    """Blames the operator that hid a shape, which would otherwise pass for a wrong one."""
+    if (node := facts.lost_at(value)) is not None:
+        name = full_name(node)
+        raise NearMiss(f"its input's shape is unknown after {name}; declare it in value_info")
+
+
+def full_name(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and not node.domain and node.op_type in op_types
+    """Operators that are not ONNX's own are written with their domain."""
+    return node is not None and full_name(node) in op_types
 
 
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:

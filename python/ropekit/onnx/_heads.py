@@ -7,8 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from ropekit.onnx import _bodies, _named, _policy
+from ropekit.onnx._dims import Dims
 from ropekit.onnx._editor import Editor
-from ropekit.onnx._facts import Dims, Facts, attribute
+from ropekit.onnx._facts import Facts, attribute
 from ropekit.onnx._graph import (
     NearMiss,
     depends_on,

@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from ropekit import ops
 from ropekit.onnx import _named_bodies, _policy
+from ropekit.onnx._contrib import CONTRIB
 from ropekit.onnx._editor import DOMAIN, Editor
 from ropekit.onnx._facts import Facts, attribute, constant
-from ropekit.onnx._graph import NearMiss, is_op, require
+from ropekit.onnx._graph import NearMiss, is_op, require, require_followed
 
 # What ONNX Runtime 1.26 loads.
 _PORTABLE_OPSET = 26
 _PORTABLE_IR_VERSION = 13
-# Version 2 of this domain, which no release of ONNX Runtime loads, redefines these operators.
-_CONTRIB = "com.microsoft"
+# Version 2 of com.microsoft, which no release of ONNX Runtime loads, redefines these operators.
 _REDEFINED = ("RotaryEmbedding", "BranchwiseRMSNorm")
 
 
@@ -34,8 +34,8 @@ def ask(node: ir.Node, facts: Facts, widened: Container[int] = ()) -> ops.Answer
     """ropekit's own answer for a node, on both devices, if the inputs `widened` were fp32."""
     schema = schema_of(node)
     assert schema is not None
-    version = facts.opsets.get(_CONTRIB, 1)
-    require(node.domain != _CONTRIB or version <= 2, f"version {version} of {_CONTRIB} is unknown")
+    version = facts.opsets.get(CONTRIB, 1)
+    require(node.domain != CONTRIB or version <= 2, f"version {version} of {CONTRIB} is unknown")
     require(not any(node.inputs[len(schema.inputs) :]), f"it has {len(node.inputs)} inputs")
     require(len(node.outputs) <= len(schema.outputs), f"it has {len(node.outputs)} outputs")
     inputs: list[Any] = []
@@ -44,6 +44,7 @@ def ask(node: ir.Node, facts: Facts, widened: Container[int] = ()) -> ops.Answer
         if value is None:
             inputs.append(None)
         elif fact.dtype is None:
+            require_followed(value, facts)
             raise NearMiss(f"the type of its input {name} is unknown")
         elif name in schema.host_inputs and tensor is not None:
             inputs.append(tensor.numpy())
@@ -87,7 +88,7 @@ def lower_opset(editor: Editor) -> bool:
 
 def stops_the_load(node: ir.Node, facts: Facts) -> bool:
     """Whether stock ONNX Runtime has no such operator on any device."""
-    redefined = _is_redefined(node) and facts.opsets.get(_CONTRIB) == 2
+    redefined = _is_redefined(node) and facts.opsets.get(CONTRIB) == 2
     return redefined or "use_fp32_arithmetic" in node.attributes
 
 
@@ -110,12 +111,12 @@ def lower_contrib_opset(editor: Editor) -> None:
     nodes = editor.nodes() + [n for f in functions for n in ir.traversal.RecursiveGraphIterator(f)]
     if not any(map(_is_redefined, nodes)):
         for imports in (model.opset_imports, *(function.opset_imports for function in functions)):
-            if imports.get(_CONTRIB) == 2:
-                imports[_CONTRIB] = 1
+            if imports.get(CONTRIB) == 2:
+                imports[CONTRIB] = 1
 
 
 def _is_redefined(node: ir.Node) -> bool:
-    return node.domain == _CONTRIB and node.op_type in _REDEFINED
+    return node.domain == CONTRIB and node.op_type in _REDEFINED
 
 
 def take_named(editor: Editor, lowered: bool) -> None:

@@ -21,6 +21,7 @@ from ropekit.onnx._graph import (
     other_operand,
     producer,
     require,
+    require_followed,
     require_private,
     scalar,
 )
@@ -104,6 +105,8 @@ def _decomposed(mean: ir.Node, facts: Facts) -> Norm | None:
         return None
     require(square.op_type == "Mul" or scalar(square.inputs[1]) == 2, "its power is not 2")
     require(not _is_centred(x), "it is part of a layer norm, which ONNX Runtime fuses itself")
+    if not facts.dims(x):
+        require_followed(x, facts)
     axes = facts.argument(mean, 1, "axes") or []
     require(
         len(axes) == 1 and is_last_axis(axes[0], facts, x), "its mean is not over the last axis"

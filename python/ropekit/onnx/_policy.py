@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from ropekit.onnx._facts import Fact
+from ropekit.onnx._dims import Fact
 from ropekit.onnx._graph import readers
 
 ATTENTION_ABSORBS = (

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ropekit.onnx._contrib import CONTRIB
 from ropekit.onnx._editor import Editor
 from ropekit.onnx._facts import Facts, attribute
 from ropekit.onnx._graph import (
@@ -20,6 +21,7 @@ from ropekit.onnx._graph import (
     other_operand,
     producer,
     require,
+    require_followed,
     require_private,
     scalar,
 )
@@ -124,12 +126,16 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
             steps.append(("Mul", [other_operand(node, value)], {}))
         else:
             break
-    product = only_reader(nodes[-1].outputs[0], "MatMul")
+    product = only_reader(nodes[-1].outputs[0], "MatMul", f"{CONTRIB}.FusedMatMul")
     if product is None or product.inputs[0] is nodes[-1].outputs[0]:
         raise NearMiss("its only reader is not an Attention node or a MatMul")
     require(len(facts.dims(nodes[-1].outputs[0])) == 4, "its MatMul takes another layout")
     left = operand(product)
     dims = facts.dims(left)
+    if not dims:
+        require_followed(left, facts)
+    moved = any(attribute(product, name) for name in ("transA", "transBatchA", "transBatchB"))
+    require(not moved, "its FusedMatMul transposes the other side, or the heads")
     require(len(dims) == 4 and dims[1] == repeat.heads, "the MatMul's other side has other heads")
 
     # Scaling and transposition stay next to the MatMul, where ONNX Runtime folds them into it.
@@ -143,7 +149,9 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
     rows = editor.add(product, "Reshape", unscaled, by_group)
     if factor is not None:
         rows = editor.add(product, "Mul", rows, factor)
-    result = editor.add(product, "Reshape", editor.add(product, "MatMul", rows, right), by_head)
+    settings = {name: given.value for name, given in product.attributes.items()}
+    grouped = editor.add(product, product.op_type, rows, right, domain=product.domain, **settings)
+    result = editor.add(product, "Reshape", grouped, by_head)
     editor.fused(_WHAT, repeat.nodes[1], "removed; MatMul reads grouped heads")
     editor.replace({product.outputs[0]: result}, nodes)
 

@@ -19,6 +19,7 @@ from ropekit.onnx._graph import (
     other_operand,
     producer,
     require,
+    require_followed,
     require_private,
 )
 from ropekit.onnx._tables import pairs_agree, table_layout
@@ -126,6 +127,8 @@ def _halves(
     a: ir.Value, b: ir.Value, interleaved: bool, facts: Facts
 ) -> tuple[ir.Value, list[ir.Node]]:
     """The tensor whose pairs are (a, b), and the nodes that cut it."""
+    if cut := producer(a, "Slice", "Split"):
+        require_followed(cut.inputs[0], facts)
     lower, upper = _span(a, facts), _span(b, facts)
     if upper is None or lower is None or upper.source is not lower.source:
         raise NearMiss("its halves are not fixed slices of one tensor's last axis")

@@ -1,8 +1,9 @@
 """Changes a model, keeps its facts current, and records what was done."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import onnxscript
 
 from ropekit.onnx._dims import Dim
 from ropekit.onnx._facts import Facts, attribute
-from ropekit.onnx._graph import NearMiss, is_op, operand
+from ropekit.onnx._graph import OUTPUT, NearMiss, is_op, is_output, operand
+from ropekit.onnx._order import Order, subgraphs
 from ropekit.onnx._report import Finding, Report
 
 # Stored models and src/onnxruntime/library.cc depend on these three.
@@ -34,9 +36,11 @@ class Editor:
         self.claim = claim
         self.device = device
         self.facts = Facts(model)
+        self.order = Order(self.nodes())
         self.report = Report()
         self.kept: set[ir.Node] = set()  # already reported as left
         self._successors: dict[ir.Value, ir.Value] = {}
+        self._last_uses: dict[ir.Value, ir.Usage] = {}
         self._aliases: dict[str, str] = {}
         values = [value for node in self.nodes() for value in node.outputs]
         for graph in model.graphs():
@@ -44,6 +48,26 @@ class Editor:
         taken = {value.name for value in values} | {node.name for node in self.nodes()}
         names = (f"ropekit_{number}" for number in itertools.count())
         self._names = (name for name in names if name not in taken)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Takes away the graphs' lists of outputs, which onnx-ir would scan at every change."""
+        domain, op_type = OUTPUT.split(".")
+        stand_ins = {
+            graph: [
+                ir.Node(domain, op_type, [v], name=op_type, num_outputs=0) for v in graph.outputs
+            ]
+            for graph in self.model.graphs()
+        }
+        for graph, nodes in stand_ins.items():
+            graph.extend(nodes)
+            graph.outputs.clear()
+        yield
+        for graph, nodes in stand_ins.items():
+            outputs = [operand(node) for node in nodes]
+            graph.remove(nodes, safe=True)
+            graph.outputs.extend(outputs)
+        self.model.graph.sort()
 
     def nodes(self) -> list[ir.Node]:
         return list(ir.traversal.RecursiveGraphIterator(self.model.graph))
@@ -110,7 +134,7 @@ class Editor:
             new.type, new.shape = old.type, old.shape
             if new.type is None and fact.dtype is not None:
                 new.type = ir.TensorType(fact.dtype)
-            if new.shape is None and fact.dims is not None and not old.is_graph_output():
+            if new.shape is None and fact.dims is not None and not is_output(old):
                 new.shape = ir.Shape([d if isinstance(d, int) else None for d in fact.dims])
             self._redirect(old, new)
         self.discard(nodes)
@@ -135,21 +159,29 @@ class Editor:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if value is None or value.uses() or value.is_graph_output() or value.graph is None:
+            if value is None or value.graph is None or self._is_used(value):
                 continue
             node = value.producer()
             if node is None:
                 if not value.is_graph_input():
                     del value.graph.initializers[value.name or ""]
-            elif not any(v.uses() or v.is_graph_output() for v in node.outputs) and not any(
-                a.type == ir.AttributeType.GRAPH for a in node.attributes.values()
-            ):
+            elif not any(map(self._is_used, node.outputs)) and not subgraphs(node):
                 pending.extend(node.inputs)
                 value.graph.remove(node, safe=True)
 
+    def _is_used(self, value: ir.Value) -> bool:
+        """Listing the uses of what all layers share, once for each layer, would be quadratic."""
+        last = self._last_uses.get(value)
+        if last is not None and last.node.inputs[last.idx] is value:
+            return True
+        if uses := list(value.uses()):
+            self._last_uses[value] = uses[-1]
+        return bool(uses)
+
     def _redirect(self, old: ir.Value, new: ir.Value) -> None:
         self._successors[old] = new
-        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+        self.order.redirect(old, new)
+        old.replace_all_uses_with(new)
 
     def insert(
         self,
@@ -169,6 +201,7 @@ class Editor:
             name=next(self._names),
         )
         near.prepend(node)  # the graph is sorted at the end
+        self.order.add(node)
         return node
 
     def _define(
@@ -208,12 +241,10 @@ class Editor:
         Where that cannot be done, the old nodes stay, and the model is merely slower.
         """
         result = shape.outputs[0]
-        for reader in result.consumers():
+        for reader in [node for node in result.consumers() if is_op(node, "Gather", "Slice")]:
             value = reader.outputs[0]
-            contents = self.facts[value].contents
-            fixed = self.facts.integers(value) is not None
-            if fixed and is_op(reader, "Gather", "Slice") and not value.is_graph_output():
-                self._redirect(value, self.constant(reader, contents))
+            if self.facts.integers(value) is not None and not is_output(value):
+                self._redirect(value, self.constant(reader, self.facts[value].contents))
                 self.remove_unused(value)
         dims = self.facts.dims(shape.inputs[0])[attribute(shape, "start") : attribute(shape, "end")]
         if shape.graph is None or not dims:

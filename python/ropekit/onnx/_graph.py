@@ -1,12 +1,14 @@
 """Questions that the matchers ask of a graph."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 
 import onnx_ir as ir
 
 from ropekit.onnx._facts import Facts, constant
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# While a graph is edited, a node of this type reads each of its outputs in the graph's place.
+OUTPUT = "ropekit.graph_output"
 
 
 class NearMiss(Exception):
@@ -44,10 +46,14 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not is_op(node, "Shape")]
 
 
+def is_output(value: ir.Value) -> bool:
+    return any_reader(value, OUTPUT) is not None
+
+
 def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The node that alone reads `value`, if it is one of `op_types` in the same graph."""
     found = readers(value)
-    private = len(found) == 1 and not value.is_graph_output() and found[0].graph is value.graph
+    private = len(found) == 1 and found[0].graph is value.graph
     return found[0] if private and is_op(found[0], *op_types) else None
 
 
@@ -57,9 +63,7 @@ def any_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 def is_private(value: ir.Value, nodes: Collection[ir.Node]) -> bool:
     """Whether only `nodes` read `value`, so that it can go with them."""
-    return not value.is_graph_output() and all(
-        node in nodes and node.graph is value.graph for node in readers(value)
-    )
+    return all(node in nodes and node.graph is value.graph for node in readers(value))
 
 
 def require_private(nodes: Collection[ir.Node], result: ir.Value) -> None:
@@ -93,25 +97,3 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def is_last_axis(axis: int, facts: Facts, value: ir.Value) -> bool:
     return axis == -1 or axis == len(facts.dims(value)) - 1
-
-
-def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
-    """With what its subgraphs read from outside."""
-    yield from filter(None, node.inputs)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.value:
-                yield from inputs_of(inner)
-
-
-def depends_on(values: Iterable[ir.Value | None], sources: Collection[ir.Value]) -> bool:
-    pending = [value for value in values if value is not None]
-    seen = set()
-    while pending:
-        value = pending.pop()
-        if value in sources:
-            return True
-        if (node := value.producer()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(inputs_of(node))
-    return False

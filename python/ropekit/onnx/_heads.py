@@ -12,7 +12,6 @@ from ropekit.onnx._editor import Editor
 from ropekit.onnx._facts import Facts, attribute
 from ropekit.onnx._graph import (
     NearMiss,
-    depends_on,
     is_op,
     is_private,
     only_reader,
@@ -74,15 +73,14 @@ def fuse_heads(editor: Editor, norms: dict[ir.Value, Norm]) -> None:
             waiting[key] = [found]
             groups.append(waiting[key])
 
-    order = {node: index for index, node in enumerate(editor.nodes())}
-    appends = [node for node in order if is_op(node, "Concat") and _is_append(node, facts)]
+    appends = _neighbouring_appends(editor)
     for group in groups:
         # Earlier replacements may have tied the two together.
         for members in [group] if _independent([m.path for m in group], editor) else zip(group):
             members = sorted(members, key=lambda m: _append_after(m.path, facts) is not None)
             paths = [member.path for member in members]
             if len(paths) == 2:
-                paths = _with_cache(paths, members[0].rotation, appends, order, editor)
+                paths = _with_cache(paths, members[0].rotation, appends, editor)
             _emit(members[0].rotation, paths, editor, norms)
 
 
@@ -173,12 +171,24 @@ def _sharing_key(rotation: Rotation, path: Path, facts: Facts) -> Hashable:
 def _independent(paths: list[Path], editor: Editor) -> bool:
     """Whether one node can stand for them all without reading its own results."""
     inputs = [v for path in paths for v in (path.x, path.past, path.weight, *path.tables)]
-    return not depends_on(map(editor.current, inputs), {path.result for path in paths})
+    return not editor.order.depends_on(map(editor.current, inputs), {path.result for path in paths})
 
 
 def _is_append(concat: ir.Node, facts: Facts) -> bool:
     along_tokens = attribute(concat, "axis") in (2, -2)
     return along_tokens and len(concat.inputs) == 2 and len(facts.dims(concat.inputs[1])) == 4
+
+
+def _neighbouring_appends(editor: Editor) -> dict[ir.Node, list[ir.Node]]:
+    """For each append to a cache, the few around it, nearest first."""
+    found = [n for n in editor.nodes() if is_op(n, "Concat") and _is_append(n, editor.facts)]
+    return {
+        node: sorted(
+            found[max(index - 3, 0) : index] + found[index + 1 : index + 4],
+            key=lambda other: abs(editor.order[other] - editor.order[node]),
+        )
+        for index, node in enumerate(found)
+    }
 
 
 def _append_after(path: Path, facts: Facts) -> ir.Node | None:
@@ -190,8 +200,7 @@ def _append_after(path: Path, facts: Facts) -> ir.Node | None:
 def _with_cache(
     paths: list[Path],
     rotation: Rotation,
-    appends: list[ir.Node],
-    order: dict[ir.Node, int],
+    appends: dict[ir.Node, list[ir.Node]],
     editor: Editor,
 ) -> list[Path]:
     """Adds k's Concat with its past, and the nearest such Concat of unrotated values."""
@@ -203,8 +212,7 @@ def _with_cache(
     cached = replace(k, nodes=(*k.nodes, keys), result=keys.outputs[0], past=operand(keys))
     if not _independent([q, cached], editor):
         return paths
-    others = [node for node in appends if node is not keys and node.graph is keys.graph]
-    for values in sorted(others, key=lambda node: abs(order[node] - order[keys]))[:2]:
+    for values in [node for node in appends.get(keys, []) if node.graph is keys.graph][:2]:
         v = Path(
             (values,), operand(values, 1), "BNSD", values.outputs[0], "BNSD", past=operand(values)
         )

@@ -13,7 +13,6 @@ from ropekit.onnx._graph import (
     FLOATS,
     NearMiss,
     any_reader,
-    depends_on,
     is_last_axis,
     is_op,
     only_reader,
@@ -75,7 +74,7 @@ def fuse_norm(norm: Norm, editor: Editor) -> None:
     what = "decomposed norm" if is_op(norm.anchor, "ReduceMean") else norm.anchor.op_type
     x = editor.current(norm.x)
     assert x is not None
-    add = None if norm.width else _residual_add(x, norm, editor.facts)
+    add = None if norm.width else _residual_add(x, norm, editor)
     if norm.width and _policy.attention_absorbs(norm.result, editor.device):
         return editor.leave(what, norm.anchor, _policy.ATTENTION_ABSORBS)
     if add is None and len(norm.nodes) == 1:
@@ -200,9 +199,10 @@ def _with_reshapes(norm: Norm, facts: Facts) -> Norm:
     return replace(norm.followed_by(join), x=operand(split), width=width)
 
 
-def _residual_add(x: ir.Value, norm: Norm, facts: Facts) -> ir.Node | None:
+def _residual_add(x: ir.Value, norm: Norm, editor: Editor) -> ir.Node | None:
+    facts = editor.facts
     add = producer(x, "Add")
     if add is None or add.graph is not norm.anchor.graph:
         return None
     same = all(facts.dims(term) == facts.dims(x) for term in add.inputs)
-    return add if same and not depends_on([norm.weight], {x}) else None
+    return add if same and not editor.order.depends_on([editor.current(norm.weight)], {x}) else None

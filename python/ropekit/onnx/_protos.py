@@ -1,5 +1,6 @@
 """Questions about a ModelProto as it is stored, before the rewriter reads it."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 
 import onnx
@@ -43,7 +44,7 @@ def deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
         context = onnx.checker.C.CheckerContext()
         context.ir_version = proto.ir_version
         context.opset_imports = _default_opset(proto)
-        _check_graph(proto.graph, set(), context)
+        _check_graph(proto.graph, ChainMap(), context)
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
     except (ValueError, TypeError, onnx.checker.ValidationError, ir.serde.SerdeError) as error:
@@ -69,16 +70,18 @@ def _default_opset(proto: onnx.ModelProto) -> dict[str, int]:
 
 
 def _check_graph(
-    graph: onnx.GraphProto, outer: set[str], context: onnx.checker.C.CheckerContext
+    graph: onnx.GraphProto, outer: ChainMap[str, None], context: onnx.checker.C.CheckerContext
 ) -> None:
     """What the rewriter relies on. ONNX's own checker refuses ONNX Runtime's extra operators."""
     if graph.sparse_initializer:
         raise NotRewritable("it has sparse initializers")
     sources = {value.name for value in [*graph.input, *graph.initializer]}
     # A fused node in the subgraph could need the value that is hidden.
-    if hidden := sources & outer:
+    if hidden := [name for name in sources if name in outer]:
         raise NotRewritable(f"a subgraph hides the outer value {min(hidden)!r}")
-    defined = {"", *outer, *sources, *(name for node in graph.node for name in node.output)}
+    defined = outer.new_child(
+        dict.fromkeys(["", *sources, *(name for node in graph.node for name in node.output)])
+    )
     used = [name for node in graph.node for name in node.input] + [v.name for v in graph.output]
     if missing := [name for name in used if name not in defined]:
         raise ValueError(f"nothing produces the value {missing[0]!r}")

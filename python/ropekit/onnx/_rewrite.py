@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ropekit.onnx._capture import capture_blockers
 from ropekit.onnx._editor import DOMAIN, DOMAIN_VERSION, Editor
 from ropekit.onnx._files import Source
-from ropekit.onnx._graph import is_op
+from ropekit.onnx._graph import is_op, is_output
 from ropekit.onnx._heads import fuse_heads
 from ropekit.onnx._named import lower_contrib_opset, lower_opset, schema_of, take_named
 from ropekit.onnx._norms import find_norms, fuse_norm
@@ -75,17 +75,17 @@ def _rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
         reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
         editor.report.left.append(Finding(_WHOLE, model.graph.name or "graph", reason))
     else:
-        lowered = lower_opset(editor)
-        _remove_identities(editor)
-        norms = find_norms(editor)
-        fuse_heads(editor, norms)
-        for norm in norms.values():
-            fuse_norm(norm, editor)
-        remove_repeats(editor)
-        take_named(editor, lowered)
-        lower_contrib_opset(editor)
+        with editor.editing():
+            lowered = lower_opset(editor)
+            _remove_identities(editor)
+            norms = find_norms(editor)
+            fuse_heads(editor, norms)
+            for norm in norms.values():
+                fuse_norm(norm, editor)
+            remove_repeats(editor)
+            take_named(editor, lowered)
+            lower_contrib_opset(editor)
         _report_functions(editor)
-        model.graph.sort()
     editor.report.capture_blockers = capture_blockers(editor)
     return editor.report
 
@@ -93,7 +93,7 @@ def _rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
 def _remove_identities(editor: Editor) -> None:
     """The TorchScript exporter leaves Casts to the same type in the middle of every pattern."""
     for node in editor.nodes():
-        if is_op(node, "Cast", "Identity") and not node.outputs[0].is_graph_output():
+        if is_op(node, "Cast", "Identity") and not is_output(node.outputs[0]):
             dtype = editor.facts[node.inputs[0]].dtype
             if dtype is not None and dtype == editor.facts[node.outputs[0]].dtype:
                 editor.bypass(node)

@@ -22,7 +22,7 @@ from ropekit.onnx._graph import (
     require_followed,
     require_private,
 )
-from ropekit.onnx._tables import pairs_agree, table_layout
+from ropekit.onnx._tables import Pairs, table_layout
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,11 @@ class _Span:
 
 def find_rotations(editor: Editor) -> list[Rotation]:
     rotations: list[Rotation] = []
+    pairs = Pairs(editor.facts)
     for node in editor.nodes():
         try:
             if is_op(node, "Concat") and len(node.inputs) == 2:
-                found = _by_swapping(node, editor.facts) or _by_products(node, editor.facts)
+                found = _by_swapping(node, editor.facts, pairs) or _by_products(node, editor.facts)
                 rotations += filter(None, [found])
             elif node.op_type == "RotaryEmbedding" and node.domain in ("", "com.microsoft"):
                 rotations.append(_single(node, editor.facts))
@@ -67,7 +68,7 @@ def find_rotations(editor: Editor) -> list[Rotation]:
     return rotations
 
 
-def _by_swapping(swap: ir.Node, facts: Facts) -> Rotation | None:
+def _by_swapping(swap: ir.Node, facts: Facts, pairs: Pairs) -> Rotation | None:
     """x * cos + swapped * sin, where each pair (a, b) of x is (-b, a) in `swapped`."""
     nodes, swapped = [swap], swap.outputs[0]
     parts = [operand(swap), operand(swap, 1)]
@@ -97,7 +98,7 @@ def _by_swapping(swap: ir.Node, facts: Facts) -> Rotation | None:
     nodes += [*slices, negate, by_sin, by_cos, add]
     rotation = _checked(swap, nodes, x, tables, dims[-1], facts)
     require(
-        all(pairs_agree(table, interleaved, facts) for table in tables),
+        all(pairs.agree(table, interleaved) for table in tables),
         "nothing shows that both channels of a pair get the same cosine and sine",
     )
     return replace(rotation, interleaved=interleaved)

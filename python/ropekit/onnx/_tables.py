@@ -8,16 +8,19 @@ import onnx_ir as ir
 from ropekit.onnx._facts import Facts, attribute, constant
 from ropekit.onnx._graph import is_last_axis, operand, producer, require, scalar
 
+_Question = tuple[ir.Value | None, int]  # a table, and its channels' axis counted from the end
+
 
 def identity(value: ir.Value | None, facts: Facts) -> Hashable:
     """Equal for values that must be equal. Exporters repeat Cos and Sin for every use."""
-    node = producer(value, "Cos", "Sin", "Cast", "Unsqueeze")
-    if node is None:
-        return value
-    axes = facts.argument(node, 1, "axes") if node.op_type == "Unsqueeze" else []
-    if axes is None:
-        return value
-    return node.op_type, tuple(axes), attribute(node, "to"), identity(node.inputs[0], facts)
+    steps = []
+    while node := producer(value, "Cos", "Sin", "Cast", "Unsqueeze"):
+        axes = facts.argument(node, 1, "axes") if node.op_type == "Unsqueeze" else []
+        if axes is None:
+            break
+        steps.append((node.op_type, tuple(axes), attribute(node, "to")))
+        value = node.inputs[0]
+    return value, *steps
 
 
 def table_layout(table: ir.Value, x: ir.Value, width: int, facts: Facts) -> str:
@@ -33,8 +36,28 @@ def table_layout(table: ir.Value, x: ir.Value, width: int, facts: Facts) -> str:
     return "BNSD" if dims[1] == 1 else "BSND"
 
 
-def pairs_agree(value: ir.Value | None, interleaved: bool, facts: Facts, axis: int = -1) -> bool:
-    """Whether both channels of each pair must be equal. `axis` counts from the end."""
+class Pairs:
+    """Whether both channels of each pair must be equal. Layers share what is proved."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._answers: dict[tuple[_Question, bool], bool] = {}
+
+    def agree(self, table: ir.Value, interleaved: bool) -> bool:
+        asked = []
+        step: _Question | bool = (table, -1)
+        while not isinstance(step, bool):
+            asked.append(key := (step, interleaved))
+            known = self._answers.get(key)
+            step = _step_back(*step, interleaved, self._facts) if known is None else known
+        self._answers.update(dict.fromkeys(asked, step))
+        return step
+
+
+def _step_back(
+    value: ir.Value | None, axis: int, interleaved: bool, facts: Facts
+) -> _Question | bool:
+    """The answer, or the same question about an input."""
     if (tensor := constant(value)) is not None:
         array = np.moveaxis(tensor.numpy(), axis, 0)
         a, b = (array[::2], array[1::2]) if interleaved else np.array_split(array, 2)
@@ -72,4 +95,4 @@ def pairs_agree(value: ir.Value | None, interleaved: bool, facts: Facts, axis: i
             pass
         case _:
             return False
-    return pairs_agree(source, interleaved, facts, axis)
+    return source, axis

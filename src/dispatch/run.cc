@@ -74,6 +74,7 @@ void submit(Pass& pass, const Device& device) {
 
 void run(Pass& pass, const Device& device, const OuterAxes& outer) {
   reject_overlap(pass, outer);
+  if (device.context.errors == check_only_mark(device.context)) return;
   require_runnable(pass, device);
   if (outer.axes.empty()) return submit(pass, device);
   submit_along(outer, pass, device);

@@ -9,6 +9,13 @@
 
 namespace rk {
 
+// With this as its `errors`, a context ends a forward pass after the checks that read no memory. It
+// is for the Python package's tensors that have none. Being the context's own address, it is
+// neither a sink that the C API hands out nor a constant that a caller could hit upon.
+inline rk_error_sink* check_only_mark(const rk_context& context) {
+  return reinterpret_cast<rk_error_sink*>(const_cast<rk_context*>(&context));
+}
+
 // Rejects outputs that overlap anything they must not, checks the values that are in host memory,
 // and only then writes.
 void run(Pass& pass, const Device& device, const OuterAxes& outer = {});

@@ -79,15 +79,7 @@ def _destination(case, arguments, name):
     return arguments.get(name) if case.inplace else None
 
 
-def runnable(case, device):
-    """The case without its gate on a GPU, which refuses one."""
-    if device == "cuda" and getattr(case, "gate", None):
-        return case.but(gate=None, gate_first=False)
-    return case
-
-
 def _check(case, device):
-    case = runnable(case, device)
     arguments = case.build()
     targets = rk.cpu_targets() if device == "cpu" else [None]
     mirrors = [Mirror(device, case.library) for _ in targets]

@@ -10,7 +10,7 @@ import sys
 import ropekit as rk
 from tests.cases import Rows
 from tests.catalogue import ACROSS, CASES, FUSED
-from tests.checks import run, runnable
+from tests.checks import run
 from tests.memory import Mirror
 from tests.projection import cases as projections
 
@@ -37,7 +37,7 @@ PROJECTIONS = [
 
 def main(device="cuda"):
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    cases = [runnable(case, device) for case in (*CASES.values(), *LARGE)] + PROJECTIONS
+    cases = [*CASES.values(), *LARGE, *PROJECTIONS]
     for case in cases:
         arguments = Mirror(device).of(case.but(margin=0).build())
         faults = getattr(getattr(case, "then", case), "faults", None)

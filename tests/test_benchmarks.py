@@ -12,7 +12,7 @@ from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting
 from benchmarks.interfaces import wall_time
 from benchmarks.interfaces.calls import INTERFACES
 from benchmarks.kernels import compare, project
-from benchmarks.kernels.sweep_cases import WORKLOADS, runs_on
+from benchmarks.kernels.sweep_cases import WORKLOADS
 from benchmarks.operators import gpu, peers
 from benchmarks.operators.cases import all_cases
 from benchmarks.peers import EAGER, formulas, pytorch
@@ -33,8 +33,6 @@ def _either_form(request, device, monkeypatch):
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("tokens", [1, TOKENS])
 def test_ropekit_and_the_peer_give_the_reference_result(name, tokens, device):
-    if not runs_on(name, device):
-        pytest.skip("only the CPU takes a gate")
     buffers = WORKLOADS[name].build(tokens, device)
     verify(buffers, buffers.run, exact=True)
     verify(buffers, pytorch.eager(buffers), exact=False)

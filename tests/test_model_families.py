@@ -176,9 +176,9 @@ def test_hidden_norm(device, name, cls):
         ("zamba2", "Zamba2RMSNormGated", {"group_size": 128}, True),
     ],
 )
-def test_gated_norm(name, cls, groups, gate_first):
+def test_gated_norm(device, name, cls, groups, gate_first):
     torch.manual_seed(0)
-    x, z = torch.randn(2, 1000, 512).bfloat16()
+    x, z = torch.randn(2, 1000, 512).to(device, torch.bfloat16)
     module = random_norm(partial(getattr(modeling(name), cls), **groups), 512, x)
     result = rk.rms_norm(x, module.weight, gate=z, gate_first=gate_first, **groups, **BEFORE_WEIGHT)
     assert_nearly_all_equal(result, module(x, z))

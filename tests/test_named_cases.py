@@ -84,27 +84,18 @@ def test_fp8_rounds_and_saturates_at_every_exponent(device, dtype, values):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_gate_at_every_16_bit_value(dtype):
+def test_gate_at_every_16_bit_value(device, dtype):
     """The norm of ones is 1, so in fp32 the results are the SiLU and its derivative themselves."""
     codes = np.arange(2**16, dtype=np.uint16).reshape(-1, 128)
     gate = np.concatenate(
         [codes.view(narrow) for narrow in FLOATS[1:]], dtype=dtype, casting="unsafe"
     )
-    ones, z = to_torch(np.ones_like(gate), "cpu"), to_torch(gate, "cpu")
+    ones, z = to_torch(np.ones_like(gate), device), to_torch(gate, device)
     options = {"x": ones, "weight": None, "eps": 0.0, "unit_offset": False, "gate": z}
     s, ds = reference.silu(gate)
     assert_same_bits(rk.rms_norm(**options), s.astype(dtype))
     dz = rms_norm_backward(upstream=ones, upstream_sum=None, **options)[2]
     assert_same_bits(dz, ds.astype(dtype))
-
-
-def test_a_gpu_refuses_a_gate(cuda):
-    x, gate = (to_torch(np.ones((2, 128), np.float32), cuda) for _ in range(2))
-    options = {"x": x, "weight": None, "eps": 0.0, "unit_offset": False, "gate": gate}
-    with pytest.raises(NotImplementedError, match="only the CPU takes a gate"):
-        rk.rms_norm(**options)
-    with pytest.raises(NotImplementedError, match="only the CPU takes a gate"):
-        rms_norm_backward(upstream=x, upstream_sum=None, **options)
 
 
 @pytest.mark.parametrize("name", ["rope", "append", "rope backward"])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchmarks.common import report, timing
 from benchmarks.kernels.compare import Task, chosen_peers, collect, make_parser
-from benchmarks.kernels.sweep_cases import WORKLOADS, runs_on
+from benchmarks.kernels.sweep_cases import WORKLOADS
 from benchmarks.peers import COMPILED, EAGER
 from benchmarks.workloads import Hidden, Layer
 
@@ -51,11 +51,7 @@ def main() -> None:
         help="counts of tokens; large, which moves 256 MiB (64 on a CPU); tenfold, for a few cases",
     )
     options = parser.parse_args()
-    cases = [
-        case
-        for case in WORKLOADS
-        if re.search(options.only, case) and runs_on(case, options.device)
-    ]
+    cases = [case for case in WORKLOADS if re.search(options.only, case)]
     results = collect([task for case in cases for task in make_tasks(case, options)], options)
     results.print_ratios(with_peers=options.peers is not None)
     results.exit()

@@ -139,8 +139,3 @@ WORKLOADS: dict[str, Layer | Hidden] = {
     **{f"gated {name}, backward": replace(case, backward=True) for name, case in GATED.items()},
     **{f"model {name}": workload for name, workload in MODELS.items()},
 }
-
-
-def runs_on(case: str, device: str) -> bool:
-    """Only the CPU takes a gate."""
-    return device == "cpu" or not case.startswith("gated ")

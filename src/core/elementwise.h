@@ -64,19 +64,4 @@ void with_bits(int bytes, const Body& body) {
   }
 }
 
-// Defined only where cuda::kBuilt holds.
-namespace cuda {
-void test_bits(const Elements& in, BitTest<uint64_t> test, uint8_t* out, int device,
-               const rk_context& context);
-void copy(const Elements& in, void* out, int device, const rk_context& context);
-void fill(const Progression& progression, void* out, int device, const rk_context& context);
-
-bool is_capturing(int device, const rk_context& context);
-// Waits for the stream.
-void read_back(void* host, const void* data, size_t bytes, int device, const rk_context& context);
-// In stream order, so also under graph capture.
-void* allocate(size_t bytes, int device, const rk_context& context);
-void deallocate(void* data, int device, const rk_context& context) noexcept;
-}  // namespace cuda
-
 }  // namespace rk

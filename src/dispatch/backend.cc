@@ -19,8 +19,9 @@ constexpr Backend kCpu = {
     .in_host_memory = true,
     .begin_call = [](const rk_context&) {},
     .forward = cpu::run,
-    .fuses_gradient = cpu::fuses_gradient,
-    .workspace_bytes = [](const Backward&) { return size_t{0}; },
+    .fuses_gradient = [](const Pass& pass, const Operand& operand,
+                         int) { return cpu::fuses_gradient(pass, operand); },
+    .workspace_bytes = [](const Backward&, int) { return size_t{0}; },
     .backward = cpu::run,
     .fill_zero = cpu::fill_zero,
     .project = cpu::project,
@@ -36,28 +37,16 @@ constexpr Backend kCpu = {
 };
 
 #if RK_WITH_CUDA
-void refuse_gate(const Pass& pass) {
-  if (pass.extras.gate) {
-    fail(RK_UNSUPPORTED, "only the CPU takes a gate: on a GPU, multiply by silu(gate) yourself");
-  }
-}
-
 constexpr Backend kCuda = {
     .in_host_memory = false,
     .begin_call = cuda::begin_call,
-    .forward =
-        [](const Pass& pass, int device, const rk_context& context) {
-          refuse_gate(pass);
-          cuda::run(pass, device, context);
-        },
+    .forward = cuda::run,
     .fuses_gradient = cuda::fuses_gradient,
     .workspace_bytes = cuda::workspace_bytes,
-    .backward =
-        [](const Backward& backward, void* workspace, int device, const rk_context& context) {
-          refuse_gate(backward.pass);
-          cuda::run(backward, workspace, device, context);
-        },
+    .backward = cuda::run,
     .fill_zero = cuda::fill_zero,
+    .project = cuda::project,
+    .project_append = cuda::project_append,
     .test_bits = cuda::test_bits,
     .copy = cuda::copy,
     .fill = cuda::fill,

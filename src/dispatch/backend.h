@@ -22,8 +22,8 @@ struct Backend {
   void (*forward)(const Pass& pass, int device, const rk_context& context);
 
   // Whether the operand's rotation is reversed inside the gradient of its norm.
-  bool (*fuses_gradient)(const Pass& pass, const Operand& operand);
-  size_t (*workspace_bytes)(const Backward& backward);
+  bool (*fuses_gradient)(const Pass& pass, const Operand& operand, int device);
+  size_t (*workspace_bytes)(const Backward& backward, int device);
   void (*backward)(const Backward& backward, void* workspace, int device,
                    const rk_context& context);
   void (*fill_zero)(const View& weight_gradient, int heads, int width, int device,

@@ -36,7 +36,7 @@ void add_norm(Backward& backward, const Operand& operand, const View& upstream,
   backward.weight_gradient[index] = weight;
 }
 
-Steps compose(const Backward& whole, const Backend& backend) {
+Steps compose(const Backward& whole, const Device& device) {
   Pass blank = whole.pass;
   blank.operand_count = 0;
   Steps steps = {blank, blank, {blank}, {{blank.batch, blank.tokens}}, blank};
@@ -55,7 +55,7 @@ Steps compose(const Backward& whole, const Backend& backend) {
       operand.in = operand.out;
       operand.norm.stage = NormStage::kBeforeRotation;
     } else if (operand.rotate) {
-      if (operand.norm && backend.fuses_gradient(whole.pass, operand)) {
+      if (operand.norm && device.backend.fuses_gradient(whole.pass, operand, device.index)) {
         add_norm(steps.fused, operand, upstream, whole.weight_gradient[i]);
         continue;
       }
@@ -78,10 +78,10 @@ void submit(const Backward& backward, const Device& device, void* workspace) {
 void run(const Backward& backward, const Device& device, rk_workspace* workspace) {
   const Backend& backend = device.backend;
   require_runnable(backward.pass, device);
-  Steps steps = compose(backward, backend);
+  Steps steps = compose(backward, device);
 
-  const size_t needed =
-      std::max(backend.workspace_bytes(steps.fused), backend.workspace_bytes(steps.separate));
+  const size_t needed = std::max(backend.workspace_bytes(steps.fused, device.index),
+                                 backend.workspace_bytes(steps.separate, device.index));
   void* scratch = workspace != nullptr ? workspace->data : nullptr;
   reject_overlap(backward, {scratch, needed});
   if (!has_workspace(workspace, needed, "weight gradients on a GPU need a workspace")) return;

@@ -12,12 +12,11 @@ namespace {
 
 int64_t token_count(const Projection& projection) { return projection.batch * projection.tokens; }
 
-void require_runnable(const Projection& projection, const Backend& backend) {
+void require_runnable(const Projection& projection) {
   if (token_count(projection) > kMaxProjectedTokens) {
     fail(RK_UNSUPPORTED, "x must have at most ", kMaxProjectedTokens, " tokens, got ",
          token_count(projection), ": for more, use a matrix product between the norm and the pass");
   }
-  if (backend.project == nullptr) fail(RK_UNSUPPORTED, "this device has no projection kernel");
 }
 
 // Drops empty linears, and hands the rest to the back end.
@@ -39,14 +38,14 @@ void submit(Projection& projection, const Device& device) {
 }  // namespace
 
 void run(Projection& projection, const Device& device) {
-  require_runnable(projection, device.backend);
+  require_runnable(projection);
   device.backend.begin_call(device.context);
   submit(projection, device);
 }
 
 void run(Projection& projection, Pass& pass, const Device& device, rk_workspace* workspace) {
   const Backend& backend = device.backend;
-  require_runnable(projection, backend);
+  require_runnable(projection);
   require_runnable(pass, device);
   int64_t outputs = 0;
   bool whole = projection.hidden > 0;

@@ -16,10 +16,18 @@ gtest_discover_tests(api_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_P
 
 # Billions of divisions: they need this machine's FMA and vectors, and no instrumentation.
 if(NOT RK_SANITIZE)
-  add_executable(divide_tests divide_test.cc)
+  add_executable(divide_tests cuda/divide_test.cc)
   target_compile_options(divide_tests PRIVATE -O3 -march=native)
   target_link_libraries(divide_tests PRIVATE rk_options GTest::gtest_main)
   gtest_discover_tests(divide_tests DISCOVERY_MODE PRE_TEST)
+endif()
+
+if(RK_WITH_CUDA)
+  add_executable(cuda_tests
+    cuda/launch_test.cu cuda/random_problem.cc cuda/select_test.cc cuda/variants_test.cc)
+  set_target_properties(cuda_tests PROPERTIES CUDA_ARCHITECTURES "80;90")
+  target_link_libraries(cuda_tests PRIVATE rk_internal CUDA::cudart_static GTest::gtest_main)
+  gtest_discover_tests(cuda_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endif()
 
 # Compiled in every build so that it cannot rot, and linked where there is libFuzzer.

@@ -28,15 +28,15 @@ def plain(x, weight, gate=None, gate_first=False, group_size=None):
     return plain_norm(groups, None).flatten(-2) * weight * (1 if gate_first else factor)
 
 
-def leaves(tokens=5, device="cpu"):
+def leaves(device, tokens=5):
     return random(2, tokens, 96, device=device, grad=True), random(48, device=device, grad=True)
 
 
 @pytest.mark.parametrize("gate_first", [False, True])
 @pytest.mark.parametrize("group_size", [None, 16])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_slices_of_a_projection_match_float64_autograd(gate_first, group_size, inplace):
-    packed, weight = inputs = leaves()
+def test_slices_of_a_projection_match_float64_autograd(device, gate_first, group_size, inplace):
+    packed, weight = inputs = leaves(device)
     options = {"gate_first": gate_first, "group_size": group_size}
     x, gate = packed.double().chunk(2, -1)
     theirs = plain(x, weight.double(), gate, **options).float()
@@ -51,7 +51,7 @@ def test_slices_of_a_projection_match_float64_autograd(gate_first, group_size, i
 
 
 def test_groups_with_a_residual(device):
-    packed, weight = inputs = leaves(device=device)
+    packed, weight = inputs = leaves(device)
     x, residual = packed.chunk(2, -1)
     ours = rk.rms_norm(x, weight, residual=residual, group_size=16)
     theirs = plain(x + residual, weight, group_size=16), x + residual
@@ -61,8 +61,8 @@ def test_groups_with_a_residual(device):
     assert_close(actual, expected, **CLOSE)
 
 
-def test_the_gate_alone_may_need_a_gradient():
-    x, gate = random(3, 16), random(16, 3, grad=True)
+def test_the_gate_alone_may_need_a_gradient(device):
+    x, gate = random(3, 16, device=device), random(16, 3, device=device, grad=True)
     ours, theirs = rk.rms_norm(x, None, gate=gate.T), plain(x, 1, gate.T)
     assert_close(gradients([ours], [gate]), gradients([theirs], [gate]), **CLOSE)
 
@@ -97,8 +97,8 @@ class Mixer(torch.nn.Module):
         return y, total, rk.rms_norm(x.detach().clone(), None, gate=gate.detach(), inplace=True)
 
 
-def test_every_operator_passes_opcheck():
-    inputs = leaves()
+def test_every_operator_passes_opcheck(device):
+    inputs = leaves(device)
     with Recorder() as recorder:
         gradients(Mixer()(*inputs)[:2], inputs)
     assert {function.name().removeprefix("ropekit::gated_") for function, _ in recorder.calls} == {
@@ -107,10 +107,10 @@ def test_every_operator_passes_opcheck():
     recorder.opcheck()
 
 
-def test_compiles_once_for_all_lengths_with_gradients():
+def test_compiles_once_for_all_lengths_with_gradients(device):
     compiled = torch.compile(Mixer(), fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in 5, 7:
-        inputs = leaves(tokens)
+        inputs = leaves(device, tokens)
         with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
             actual = compiled(*inputs)
         expected = Mixer()(*inputs)
@@ -119,11 +119,11 @@ def test_compiles_once_for_all_lengths_with_gradients():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export_saves_and_loads(strict):
+def test_export_saves_and_loads(device, strict):
     shapes = {1: torch.export.Dim("tokens")}, None
-    program = torch.export.export(Mixer(), leaves(), dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(Mixer(), leaves(device), dynamic_shapes=shapes, strict=strict)
     file = io.BytesIO()
     torch.export.save(program.run_decompositions({}), file)
     file.seek(0)
-    inputs = leaves(9)
+    inputs = leaves(device, 9)
     assert_close(torch.export.load(file).module()(*inputs), Mixer()(*inputs), **EXACT)

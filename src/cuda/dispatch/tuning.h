@@ -1,0 +1,58 @@
+// The numbers that decide how work is mapped to threads, chosen on an H100. None changes a result,
+// except that those of a gradient fix the order in which a weight's gradient is summed. The bounds
+// on each variant's registers are in variants.h.
+#pragma once
+
+namespace rk::cuda::tuning {
+
+// Of a block, unless its rows need more, or would leave over an eighth of it idle.
+inline constexpr int kBlockThreads = 128;
+inline constexpr int kMostPackedThreads = 256;
+
+// A qkv thread takes two fragments if that leaves this many threads on each SM. It saves set-up;
+// more than two lose that again in the last wave of blocks.
+inline constexpr int kNormThreads = 512;
+inline constexpr int kRotationThreads = 256;
+
+// Blocks take the q, k and v of this many tokens before the next, so that table rows stay in L2.
+inline constexpr int kTileTokens = 128;
+
+// Beyond kLargeBytes of input, threads prefetch what others will load kAheadBytes later. That keeps
+// enough requests in flight however long a thread computes. Further ahead it gets slower again.
+inline constexpr int kLargeBytes = 12 << 20;
+inline constexpr int kAheadBytes = 4 << 20;
+
+inline constexpr int kSplitProductRows = 32;
+inline constexpr int kResident = 1;
+inline constexpr int kLeastBlockRows = 16;
+inline constexpr int kOverlapBytes = 32 << 20;
+inline constexpr int kAppendReleases = 0;
+
+// Narrower rows with no residual or gate go to the qkv kernels, which leave no lane idle.
+inline constexpr int kNarrowestRow = 512;
+
+// The threads of a wide row beyond which they take two fragments. From kManyRows on, they do so at
+// half as many.
+inline constexpr int kRowThreads = 256;
+inline constexpr int kManyRows = 1024;
+
+// A projection asks L2 for so many bytes of weights before its wait. It lets
+// the next kernel start when so many are left to read.
+inline constexpr int kProjectAheadBytes = 4 << 20;
+inline constexpr int kProjectReleaseBytes = 6 << 20;
+
+// A projection's blocks for every hundred SMs, at most.
+inline constexpr int kProjectBlocks = 100;
+inline constexpr int kAppendBlocks = 100;
+inline constexpr int kProjectStages = 4;
+inline constexpr int kFuse = 1;
+inline constexpr int kStampHigh = 0;
+inline constexpr int kStampLow = 0;
+
+// From so many elements of x on, the blocks of a cluster share its sums of squares.
+inline constexpr int kSharedSumElements = 32 << 10;
+
+// The sum of a weight's partial gradients takes wider blocks beyond so many.
+inline constexpr int kWeightGradBlocks = 528;
+
+}  // namespace rk::cuda::tuning

@@ -1,9 +1,0 @@
-#include "cuda/device.h"
-
-namespace rk::cuda {
-
-static __global__ void probe() {}
-
-const void* probe_kernel() { return reinterpret_cast<const void*>(probe); }
-
-}  // namespace rk::cuda

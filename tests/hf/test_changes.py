@@ -89,7 +89,9 @@ def silent(self, hidden_states, **keywords):
         (qwen3.Qwen3RMSNorm, "forward", halved, "Qwen3RMSNorm"),
         (qwen3, "rotate_half", halved, "apply_rotary_pos_emb"),
         (qwen3.rotate_half, "__code__", lambda _: (lambda x: x).__code__, "apply_rotary_pos_emb"),
+        (qwen3, "apply_rotary_pos_emb", torch.no_grad(), "apply_rotary_pos_emb"),
         (torch, "rsqrt", halved, "Qwen3RMSNorm"),
+        (torch.Tensor, "mean", halved, "Qwen3RMSNorm: Tensor.mean has been replaced"),
     ],
 )
 def test_code_replaced_later_runs(
@@ -111,6 +113,28 @@ def test_a_forward_wrapped_on_the_instance_runs(model, report, stock, ids, path)
         module.forward = functools.wraps(module.forward)(halved(module.forward))
     agree(model, stock, ids)
     assert "wrapped its forward" in str(report.fallbacks)
+
+
+def test_a_wrapped_forward_is_copied_with_its_module(model, stock, ids):
+    for each in model, stock:
+        norm = each.model.norm
+        norm.before = norm.forward
+        norm.forward = types.MethodType(lambda self, x: self.before(x) * 2, norm)
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(model.model.norm.weight)
+    agree(twin, stock, ids)
+
+
+def test_an_add_that_a_hook_keeps_from_the_next_layer_is_reported(model, report, ids):
+    model(ids)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    assert calls(model, ids)["norm with add"] == 3
+    assert report.fallbacks[0].startswith("the residual add before the next norm: a hook")
+
+
+def test_offloaded_activations_stay_fused(model, ids):
+    with torch.autograd.graph.save_on_cpu():
+        assert calls(model, ids) == ALL_FUSED
 
 
 def test_a_class_exchanged_later_runs(model, stock, ids):

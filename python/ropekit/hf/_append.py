@@ -48,13 +48,11 @@ def _operands(k: Any, v: Any, layout: tuple[int, ...]) -> tuple[Rotated, Rotated
 
 
 def _append(q: Rotated, k: Rotated, v: Tensor, cache: rk.Cache) -> bool:
-    pairing, offset, rounding, inverse = k.turn[:4]
     (q_raw, q_norm), (k_raw, k_norm) = q.operand(q.source), k.operand(k.source)
     try:
         result = rk.rope_append(
-            q_raw, k_raw, v, k.shared.table(), None, cache, q_norm, k_norm,
-            pairing, offset, rounding, inverse=inverse,
-        )  # fmt: skip
+            q_raw, k_raw, v, k.shared.table(), None, cache, q_norm, k_norm, **k.turn.options
+        )
     except (ValueError, TypeError):  # nothing was written, so the cache's own statements can run
         return False
     q.become(q.laid_out(result))

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Run(NamedTuple):
@@ -47,8 +47,10 @@ _runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 
 def current() -> Run | None:
     """Of the checkpoint that is running."""
-    hooks = saved_tensors_hooks(True)
-    pack = hooks and inspect.unwrap(hooks[0])
+    hooks = _saved_tensors_hooks(True)
+    if hooks is None or not torch.is_grad_enabled():
+        return None
+    pack = inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))

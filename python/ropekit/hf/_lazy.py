@@ -64,12 +64,11 @@ def begin(*owners: Any) -> Held:
     """Where code that starts now keeps its lazy values. `owners` are its first arguments."""
     if _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0:
         return OWN_CODE
-    if _checkpoint.saved_tensors_hooks(True) is not None and torch.is_grad_enabled():
+    if (run := _checkpoint.current()) is not None:
         # Modes count for nothing in a checkpoint, since one may be there for a single run.
-        run = _checkpoint.current()
-        if run and run.had_global_hook:
+        if run.had_global_hook:
             return OWN_CODE
-        if not (run and run.fuses(owners)):
+        if not run.fuses(owners):
             return AT_ONCE
     elif (_C._len_torch_dispatch_stack() and not recorder()) or (
         _C._is_torch_function_mode_enabled()

@@ -130,12 +130,7 @@ class _Attributes(dict[str, Any]):
     """
 
     def copy(self) -> dict[str, Any]:
-        ours = self.get(MARK, self)
-        return {
-            name: value
-            for name, value in super().items()
-            if not (value is ours and name != "_old_forward") and not _is_helper(name, value)
-        }
+        return {name: value for name, value in super().items() if not _is_patch(self, name, value)}
 
     def __iter__(self) -> Any:
         return iter(self.copy())
@@ -151,6 +146,10 @@ class _Attributes(dict[str, Any]):
 
     def __reduce_ex__(self, _: Any) -> Any:
         return dict, (), None, None, iter(self.items())
+
+
+def _is_patch(state: dict[str, Any], name: str, value: Any) -> bool:
+    return (name in ("forward", MARK) and value is state.get(MARK)) or _is_helper(name, value)
 
 
 def _is_helper(name: str, value: Any) -> bool:

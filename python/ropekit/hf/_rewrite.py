@@ -71,7 +71,7 @@ class Version:
         self._made_from = [(x, x.__code__, x.__defaults__, x.__kwdefaults__) for x in functions]
         self.function, self.lazy = functions[0], None
         if rewrite.code is not None:
-            self.function = self._bind(functions, _lazy.begin, _lazy.force)
+            self.function = self._bind(functions, _lazy.begin, _steps.finish)
             if all(map(_source.is_transparent, functions[:-1])):
                 self.lazy = self._bind(functions, _lazy.current, lambda value: value)
 

@@ -39,7 +39,9 @@ class Add(Site):
     """An add whose sum a norm may take in. For a layer's last add, only a run shows if one does."""
 
     def __init__(self, norm: str | None, journal: Journal) -> None:
-        super().__init__("residual add", f"the residual add before {norm}", journal)
+        super().__init__(
+            "residual add", f"the residual add before {norm or 'the next norm'}", journal
+        )
         self.fused = self.expected = norm is not None
         self.detail = f"in one pass with {norm or 'the next norm, where nothing comes between'}"
 

@@ -58,6 +58,13 @@ def add(held: Held, site: Add, x: Any, y: Any) -> Any:
     return x + y
 
 
+def finish(value: Any) -> Any:
+    """What a function returns to a caller that takes no lazy values."""
+    if type(value) is Sum and value.site.fused:
+        value.site.fall_back("a hook, a checkpoint or its caller kept it apart")
+    return force(value)
+
+
 def normalise(form: NormForm, x: Any, weight: Any, gate: Any = None) -> Tensor:
     if type(x) is Sum and x.dtype is form.dtype and not form.is_special:
         residual, update = x.source
@@ -230,12 +237,9 @@ class Rotated(Lazy):
         return x.source if joined and self.shared.layout.cos.tokens is not None else (x,)
 
     def rotate(self, q: Any, other: Rotated | None, table: rk.Table) -> Any:
-        pairing, offset, rounding, inverse = self.turn[:4]
         q, q_norm = self.operand(q)
         k, k_norm = (None, None) if other is None else other.operand(other.source)
-        return rk.rope(
-            q, k, table, None, q_norm, k_norm, pairing, offset, rounding, inverse=inverse
-        )
+        return rk.rope(q, k, table, None, q_norm, k_norm, **self.turn.options)
 
     def rotate_pieces(self, table: rk.Table) -> Tensor:
         """Each piece has its own norm, and its own rows of the table."""
@@ -247,31 +251,14 @@ class Rotated(Lazy):
                 [self.rotate(x, None, rows)[0] for x, rows in zip(pieces, tables, strict=True)], 1
             )
         # Only the append writes to a given place, which saves the cat. The piece goes in as its k,
-        # and one head of it stands for the q and the v that it needs.
-        pairing, offset, rounding, inverse = self.turn[:4]
+        # with a q and a v of no heads.
         result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        unused = torch.empty_like(result[:, :, :1]).transpose(1, 2)
+        storage = result.transpose(1, 2)
         slots = torch.arange(self.shape[1], device=self.device).split(lengths)
         for piece, rows, places in zip(pieces, tables, slots, strict=True):
             x, norm = self.operand(piece)
-            head, cache = (
-                x[:, :, :1],
-                rk.Cache(result.transpose(1, 2), unused, places, layout="dense"),
-            )
-            rk.rope_append(
-                head,
-                x,
-                head,
-                rows,
-                None,
-                cache,
-                None,
-                norm,
-                pairing,
-                offset,
-                rounding,
-                inverse=inverse,
-            )
+            none, cache = x[:, :, :0], rk.Cache(storage, storage[:, :0], places, layout="dense")
+            rk.rope_append(none, x, none, rows, None, cache, None, norm, **self.turn.options)
         return result
 
     def compute(self) -> Tensor:

@@ -77,7 +77,8 @@ def unbind(callee: Any) -> tuple[Any, Any]:
         function, owner = callee, None
     else:
         function, owner = inspect.getattr_static(type(callee), "__call__", None), callee
-    ours = inspect.isfunction(function) and not _LIBRARIES.match(home(inspect.unwrap(function)))
+    inner = inspect.unwrap(function) if inspect.isfunction(function) else None
+    ours = inspect.isfunction(inner) and not _LIBRARIES.match(home(inner))
     return (function, owner) if ours else (None, None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ropekit._arguments import Pairing, Rounding
 from ropekit.hf._proof.guards import Mismatch, Trace
 from ropekit.hf._proof.norms import check_tensors, has_layout
 from ropekit.hf._proof.symbols import DTYPES, Symbol
@@ -17,16 +17,14 @@ from ropekit.hf._proof.terms import Ids, Term
 from ropekit.hf._tables import Columns, Layout
 
 _NO = "it matches none of ropekit's rotations"
-_PAIRINGS: tuple[Pairing, ...] = "half", "interleaved", "interleaved_to_half", "half_to_interleaved"
+_PAIRINGS = "half", "interleaved", "interleaved_to_half", "half_to_interleaved"
 
 
-class Turn(NamedTuple):
+@dataclasses.dataclass(slots=True, unsafe_hash=True)
+class Turn:
     """How one tensor is rotated. Two with the same turn and table can share a call."""
 
-    pairing: Pairing
-    offset: int
-    rounding: Rounding
-    inverse: bool
+    options: dict[str, Any] = dataclasses.field(hash=False)  # those of `rope`
     dtype: torch.dtype  # of the result: under autocast an fp32 table may widen it
     # The tensor's axes as [batch, tokens, heads, width], once it has been given four.
     order: tuple[int, ...]
@@ -40,7 +38,7 @@ class RotationForm(NamedTuple):
     is_tuple: bool
 
     def __str__(self) -> str:
-        return self.results[0][3].pairing.replace("_", " ") + " pairs"
+        return f"{self.results[0][3].options['pairing']} pairs".replace("_", " ")
 
 
 @functools.cache
@@ -177,8 +175,9 @@ def _match(trace: Trace, result: Symbol, x: int) -> tuple[int, int, int, Turn, L
         _columns(trace, *each[1:], axes) for each in (c, c_twin, s, s_twin)
     )
     layout = Layout(cos, sin, cos_twin, sin_twin, negated, None if stepwise else cast)
-    rounding: Rounding = "stepwise" if stepwise else "fp32"
-    turn = Turn(pairing, int(rotated[0]), rounding, s[0] < 0, dtype, order, result.packed)
+    options = {"pairing": pairing, "offset": int(rotated[0]), "inverse": s[0] < 0}
+    options["rounding"] = "stepwise" if stepwise else "fp32"
+    turn = Turn(options, dtype, order, result.packed)
     return x, c[1], s[1], _interned(turn, Turn), _interned(layout, Layout)
 
 

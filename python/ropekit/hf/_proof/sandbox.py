@@ -302,8 +302,22 @@ class _Sandbox:
         return Size(self.trace, id(value), f"id({variable})")
 
 
+def _require_torchs_methods(trace: Trace) -> None:
+    """Nearly all of them are inherited, so replacing one adds to what `Tensor` itself holds."""
+    own = vars(torch.Tensor)
+    trace.require(f"len({trace.constant(own)}) == {len(own)}")
+    trace.require_same(f"{trace.constant(own)}['__pow__']", own["__pow__"])
+    for name in own.keys() & dir(Symbol):
+        is_torchs = _modules.home(own[name]).startswith("torch.") or hasattr(
+            own[name], "__objclass__"
+        )
+        if callable(own[name]) and not is_torchs:
+            raise Mismatch(f"Tensor.{name} has been replaced")
+
+
 def run(trace: Trace, callee: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     sandbox = _Sandbox(trace)
+    _require_torchs_methods(trace)
     function = sandbox.read("callee", callee)
     given = list(map(sandbox.read, trace.unpack("arguments", len(arguments)), arguments))
     trace.require(f"len(keywords) == {len(keywords)}" if keywords else "not keywords")

@@ -43,7 +43,7 @@ class _Torch:
         first = parts[0]
         end = first.data_ptr()
         for part in parts:
-            if part.data_ptr() != end:
+            if part.data_ptr() != end or part.is_neg():
                 return None
             end += part.nbytes
         storage = first.untyped_storage()
@@ -59,6 +59,11 @@ class _Torch:
         else:
             z = self.functional.gelu(z, approximate="none" if activation == "gelu" else "tanh")
         return z.mul_(self.product(h, *linear))
+
+    def add_to(self, stream: Array, y: Array) -> None:
+        # The kernel writes to an inference tensor in any mode. Torch would write, and then raise.
+        with self.torch.inference_mode() if stream.is_inference() else nullcontext():
+            stream += y
 
 
 class _CuPy:
@@ -86,6 +91,9 @@ class _CuPy:
             share = 1 / (1 + self.xp.exp(-(z if activation == "silu" else tanh_logit)))
         return (z * share).astype(h.dtype) * self.product(h, *linear)
 
+    def add_to(self, stream: Array, y: Array) -> None:
+        stream += y
+
 
 class _NumPy(_CuPy):
     """NumPy has no fast product of 16-bit values and no GELU, so those stay with the kernel."""
@@ -95,7 +103,7 @@ class _NumPy(_CuPy):
 
     def array(self, name: str, value: Array) -> Array:
         if not hasattr(value, "detach"):
-            return value
+            return np.asarray(value)  # a subclass counts as its memory
         bits = value.detach().view(getattr(sys.modules["torch"], f"int{8 * value.itemsize}"))
         return bits.numpy().view(str(value.dtype).removeprefix("torch."))
 
@@ -126,7 +134,8 @@ def _begin(x: Array, norm: Norm | None) -> tuple[_Torch | _CuPy, Array]:
             inplace=False,
         )
     kind = _NumPy if isinstance(x, np.ndarray) else _Torch if hasattr(x, "is_cuda") else _CuPy
-    return kind(), x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    framework = kind()
+    return framework, framework.array("x", x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def project(
@@ -149,7 +158,7 @@ def project(
         return y
     stream = framework.array("the residual", residual)
     if inplace:
-        stream += y
+        framework.add_to(stream, y)
         return residual
     y += stream
     return y

@@ -227,3 +227,12 @@ def test_cupy(cuda):
         check(in_dtype(case, "float16"), cuda, "cupy")
     for case in MANY:
         check(in_dtype(case, "float32"), cuda, "cupy")
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("tokens", [3, 21])
+def test_a_numpy_subclass_counts_as_its_memory(tokens):
+    x, weight = (np.matrix(np.ones((rows, 8), np.float32)) for rows in (tokens, 4))
+    result = rk.project(np.asarray(x).reshape(1, tokens, 8), weight)
+    assert type(result) is type(rk.project(x, weight)) is np.ndarray
+    assert_same_bits(result, np.full((1, tokens, 4), 8, np.float32))

@@ -118,3 +118,24 @@ def test_a_replayed_graph_reads_new_values(case, cuda):
                 assert_same_bits(*pair)
         else:
             assert_same_bits(result, projection.project(**new))
+
+
+@pytest.mark.parametrize("tokens", [3, 21])
+def test_a_negated_slice_of_a_packed_weight_keeps_its_sign(tokens, device):
+    layer = Layer(device)
+    wq, wk, wv = layer.qkv.weight.split([128, 64, 64])
+    results = []
+    for negated in torch._neg_view(wk), -wk:
+        x, ids, k, v = inputs(tokens, device)
+        rk.project_append(x, (wq, negated, wv), rk.Table(*layer.angles), ids, rk.Cache(k, v, ids))
+        results.append(k)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("tokens", [3, 21])
+def test_a_stream_from_inference_mode_is_written_at_any_token_count(tokens):
+    x, weight = torch.ones(tokens, 8), torch.ones(4, 8)
+    with torch.inference_mode():
+        stream = torch.ones(tokens, 4)
+    assert rk.project(x, weight, residual=stream, inplace=True) is stream
+    assert stream.eq(9).all()

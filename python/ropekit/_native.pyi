@@ -11,6 +11,14 @@ MAX_PROJECTED_TOKENS: int
 MAX_TABLE_ROWS: int
 NORM_FLAGS: dict[str, int]
 
+class Outline:
+    """Stands for a tensor with no memory. A call on outlines only checks its arguments."""
+
+    def __init__(
+        self, storage: int, offset: int, dtype: str, shape: list[int], strides: list[int], /
+    ) -> None:
+        """A call's storages are numbered from 0. `offset` is in bytes."""
+
 def built_with_cuda() -> bool: ...
 def cpu_targets() -> list[str]: ...
 def set_cpu_target(name: str | None, /) -> None: ...

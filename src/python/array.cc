@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "python/ndarray.h"
+#include "python/outline.h"
 #include "python/torch.h"
 
 namespace rk::python {
@@ -18,7 +19,8 @@ const Framework* framework_of(nb::handle object) {
   if (is_numpy(object)) return &numpy();
   torch = Torch::of(object);
   if (torch != nullptr) return torch;
-  return is_cupy(object) ? &cupy() : nullptr;
+  if (is_cupy(object)) return &cupy();
+  return is_outline(object) ? &outlines() : nullptr;
 }
 
 const char* dtype_name(DLDataType dtype) {

@@ -51,7 +51,7 @@ class Framework {
 
 const Framework& numpy();
 
-// NumPy, torch or CuPy; null if `object` is none of their arrays. Imports neither torch nor CuPy.
+// NumPy, torch, CuPy or outlines; null for any other object. Imports neither torch nor CuPy.
 const Framework* framework_of(nb::handle object);
 
 // The names that NumPy, ml_dtypes and torch share, such as "bfloat16". Null for other types.

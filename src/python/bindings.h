@@ -7,6 +7,7 @@ namespace rk::python {
 
 void bind_pass(nb::module_& module);
 void bind_project(nb::module_& module);
+void bind_outline(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_table(nb::module_& module);
 

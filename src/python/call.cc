@@ -139,10 +139,9 @@ Output Call::empty(DLDataType dtype, std::span<const int64_t> shape) {
   return adopt(framework.empty(first, dtype, shape), framework);
 }
 
-rk_context Call::context() const {
-  rk_context context{.threads = own_pool_threads};
+void Call::fill(rk_context& context) const {
+  context.threads = own_pool_threads;
   if (count_ > 0) arrays_[0].framework->fill(context, arrays_[0].tensor.device);
-  return context;
 }
 
 bool Call::worth_releasing_gil() const {

@@ -64,7 +64,8 @@ class Call {
   // release the GIL unless `body` calls back into Python.
   template <typename Body>
   void run(const Body& body, bool needs_gil = false) {
-    const rk_context context = this->context();
+    rk_context context{};
+    fill(context);
     rk_status status = RK_OK;
     if (needs_gil || !worth_releasing_gil()) {
       status = body(&context);
@@ -98,7 +99,7 @@ class Call {
   const DLTensor* lend(const char* name, nb::handle object, bool written);
   const Array& array_of(const DLTensor* lent) const;
   Output adopt(nb::object object, const Framework& framework);
-  rk_context context() const;
+  void fill(rk_context& context) const;
   bool worth_releasing_gil() const;
   void mark_written() const;
 

@@ -49,6 +49,7 @@ NB_MODULE(_native, module) {
   });
   bind_pass(module);
   bind_project(module);
+  bind_outline(module);
   bind_ops(module);
   bind_table(module);
 }

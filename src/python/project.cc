@@ -8,6 +8,7 @@
 #include "python/bindings.h"
 #include "python/bundles.h"
 #include "python/call.h"
+#include "python/outline.h"
 
 namespace rk::python {
 namespace {
@@ -35,7 +36,7 @@ bool leaves_to_framework(const Arguments& arguments, const DLTensor& x, const DL
                          bool gated) {
   int64_t tokens = 1;
   for (const int64_t size : token_axes(x)) tokens *= size;
-  if (tokens > RK_MAX_PROJECTED_TOKENS) return true;
+  if (tokens > RK_MAX_PROJECTED_TOKENS || is_outline(arguments["x"_name].value)) return true;
   if (x.device.device_type != kDLCPU || to_dtype(x.dtype) != DType::kFloat32) return false;
   const bool transposed = weight.ndim == 2 && weight.shape[1] > 1 && weight.strides != nullptr &&
                           weight.strides[1] != 1;

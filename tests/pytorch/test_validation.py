@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import ropekit as rk
@@ -216,3 +217,76 @@ def test_compiled_in_place_calls_with_gradients():
     assert_close(actual, expected)
     with pytest.raises(Exception, match="must not overlap"):
         compiled(function)(x, True)
+
+
+def traced_by(how, function, x):
+    if how in ("export", "strict export"):
+        module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+        return torch.export.export(module, (x,), strict=how != "export").module()
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=how == "dynamic")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["static", "dynamic", "export", "strict export"])
+@pytest.mark.parametrize("name", ["rope", "residual", "weight"])
+def test_traced_in_place_calls_with_gradients_refuse_views_that_overlap(name, how):
+    table, ids = make_table(4), torch.arange(3)
+
+    def with_second_at(start):
+        def function(x):
+            x = x * 1
+            first, second = x[:, :2], x[:, start : start + 2]
+            if name == "rope":
+                rk.rope(first, second, table, ids, inplace=True)
+            elif name == "residual":
+                rk.rms_norm(first, None, residual=second, inplace=True)
+            else:
+                rk.rms_norm(
+                    first, second[0, 0].clone() if start > 1 else second[0, 0], inplace=True
+                )
+            return x
+
+        return function
+
+    x, apart = random(3, 4, 8, grad=True), with_second_at(2)
+    assert_close(traced_by(how, apart, x)(x), apart(x), **EXACT)
+    with pytest.raises(Exception, match="overlap"):
+        traced_by(how, with_second_at(1), x)(x)
+
+
+def outcome(call):
+    try:
+        return [None if y is None else (y.shape, y.dtype) for y in tree_leaves(call())]
+    except (TypeError, ValueError) as error:
+        return repr(error)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, t: x,
+        lambda x, t: x.double(),
+        lambda x, t: x[..., 1:],
+        lambda x, t: x[1:],
+        lambda x, t: x[None, None],
+        lambda x, t: x[:1].expand_as(x),
+        lambda x, t: t["k_cache"].as_strided(x.shape, [1] * x.ndim) if x.itemsize == 2 else x,
+    ],
+    ids=["none", "dtype", "width", "length", "rank", "broadcast", "inside the cache"],
+)
+def test_meta_tensors_are_checked_as_real_ones_are(change):
+    for name in every_tensor("cpu").keys() - {"slots", "wide", "batch", "other"}:
+        outcomes = []
+        for device in "cpu", "meta":
+            t = every_tensor(device)
+            t["ids"] *= 0  # in any table
+            t[name] = change(t[name], t)
+            outcomes.append([outcome(call) for used, call in every_call(t) if name in used])
+        assert outcomes[0] == outcomes[1], name
+
+
+def test_meta_tensors_may_be_larger_than_memory():
+    x = torch.empty(1 << 30, 1 << 14, device="meta")
+    assert rk.rms_norm(x, x[0], group_size=64).shape == x.shape
+    assert rk.project(x, x[:8]).shape == (1 << 30, 8)

@@ -24,7 +24,7 @@ from ropekit._torch.arguments import (
     split_rope,
 )
 from ropekit._torch.autograd import RmsNorm, Rope, call_rms_norm
-from ropekit._torch.inplace import require_writable, write_back
+from ropekit._torch.inplace import reject_traced_overlap, require_writable, write_back
 from ropekit._torch.projection import project, project_append  # noqa: F401
 
 
@@ -60,6 +60,7 @@ def _rope(tensors: RopeTensors, options: RopeOptions, inplace: bool = False) -> 
     q, k = tensors.q, tensors.k
     if inplace and (gradient or sharded):
         require_writable(gradient, q=q, k=k)
+        reject_traced_overlap("rope", tensors, options)
         # The backward pass needs the inputs as they were.
         results = _rope(tensors._replace(q=q.clone(), k=None if k is None else k.clone()), options)
         overwrite = None if sharded else lambda: _rope(tensors, options, inplace=True)
@@ -121,6 +122,7 @@ def _rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False)
     x, residual = tensors.x, tensors.residual
     if inplace and (gradient or sharded):
         require_writable(gradient, x=x, residual=residual)
+        reject_traced_overlap("rms_norm", tensors, options)
         overwrite = None if sharded else lambda: _rms_norm(tensors, options, inplace=True)
         if residual is not None:
             return write_back((x, residual), _rms_norm(tensors, options), overwrite)

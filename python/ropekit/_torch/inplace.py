@@ -46,6 +46,14 @@ def require_writable(gradient: bool, **targets: Maybe) -> None:
             raise RuntimeError(f"{name} cannot be changed in-place, as it is {reason}")
 
 
+def reject_traced_overlap(name: str, tensors: Sequence[Maybe], options: Sequence[Any]) -> None:
+    """Stands for `write_back`'s `overwrite` under a compiler, where that would be dead code."""
+    if torch.compiler.is_compiling():
+        from ropekit._torch import traced
+
+        traced.reject_overlap(name, list(tensors), list(options))
+
+
 def write_back(
     targets: Sequence[Any], results: Sequence[Any], overwrite: Callable[[], Any] | None
 ) -> tuple[Any, ...]:

@@ -54,6 +54,10 @@ def _first_order_only(name: str) -> Callable[[Any], Any]:
     return lambda arguments: FirstOrderOnly.apply(getattr(torch.ops.ropekit, name), *arguments)
 
 
+def _define_forward(schema: str, native: Callable[..., Any], *others: Any) -> None:
+    define(schema, native, *others, check=native)
+
+
 def _fake_rope_backward(a: Any) -> tuple[Maybe, ...]:
     weights = (a.q_weight, a.k_weight) if a.weight_gradients else (None, None)
     return _like(
@@ -61,19 +65,19 @@ def _fake_rope_backward(a: Any) -> tuple[Maybe, ...]:
     )
 
 
-define(
+_define_forward(
     f"rope(Tensor q, Tensor? k, {ROTATION}) -> (Tensor, Tensor)",
     _native.flat_rope,
     lambda a: _like(a.q, a.k),
     _differentiate_rope,
 )
-define(f"rope_(Tensor(a!) q, Tensor(b!)? k, {ROTATION}) -> ()", _native.flat_rope)
-define(
+_define_forward(f"rope_(Tensor(a!) q, Tensor(b!)? k, {ROTATION}) -> ()", _native.flat_rope)
+_define_forward(
     f"rope_append(Tensor q, Tensor k, {ROTATION}, {_APPEND}) -> Tensor",
     _native.flat_rope_append,
     lambda a: torch.empty_like(a.q),
 )
-define(
+_define_forward(
     f"rope_append_(Tensor(a!) q, Tensor k, {ROTATION}, {_APPEND}) -> ()", _native.flat_rope_append
 )
 define(
@@ -84,19 +88,19 @@ define(
     _first_order_only("rope_backward"),
 )
 for _prefix, _norm in ("", _NORM), ("gated_", f"{_NORM}, {_GATING}"):
-    define(
+    _define_forward(
         f"{_prefix}rms_norm(Tensor x, {_norm}) -> Tensor",
         _native.flat_rms_norm,
         lambda a: torch.empty_like(a.x),
         _differentiate_norm,
     )
-    define(
+    _define_forward(
         f"{_prefix}add_rms_norm(Tensor x, Tensor residual, {_norm}) -> (Tensor, Tensor)",
         _native.flat_rms_norm,
         lambda a: _like(a.x, a.residual),
         _differentiate_norm,
     )
-    define(
+    _define_forward(
         f"{_prefix}rms_norm_(Tensor(a!) x, Tensor(b!)? residual, {_norm}) -> ()",
         _native.flat_rms_norm,
     )

@@ -59,11 +59,13 @@ define(
     _project,
     lambda a: a.x.new_empty((*a.x.shape[:-1], a.weight.shape[0])),
     _refuse_gradient,
+    check=_native.flat_project,
 )
 define(
     f"project_(Tensor x, {_NORM}, {_LINEARS}, Tensor(a!) residual) -> ()",
     _project,
     differentiate=_refuse_gradient,
+    check=_native.flat_project,
 )
 define(
     f"project_append(Tensor x, {_NORM}, Tensor wq, Tensor wk, Tensor wv, Tensor? bq, Tensor? bk, "
@@ -71,6 +73,7 @@ define(
     _project_append,
     _fake_q,
     _refuse_gradient,
+    check=_native.flat_project_append,
 )
 
 

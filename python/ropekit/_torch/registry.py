@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ropekit._torch import outline
+
 _LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,6 +53,7 @@ def define(
     fake: Callable[[Any], Any] = lambda arguments: None,
     differentiate: Callable[[Any], Any] | None = None,
     host_inputs: Collection[str] = (),
+    check: Callable[..., Any] | None = None,
 ) -> None:
     """Each function gets the call's arguments as one named tuple, with the schema's names.
 
@@ -60,6 +64,7 @@ def define(
         differentiate: runs in place of `native` if an input needs a gradient. Without it that is an
             error.
         host_inputs: those that may be on the CPU when the rest are not.
+        check: is called as `native` is, with outlines, for a call on meta tensors.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ropekit, name).default
@@ -76,6 +81,9 @@ def define(
     def fake_kernel(*values: Any) -> Any:
         arguments = named(values)
         _require_one_device(arguments, host_inputs)
+        # A compiler's tensors are checked when its graph runs. Meta tensors never get that far.
+        if check is not None and type(values[0]) in _PLAIN:
+            outline.check(check, arguments, inplace=inplace)
         return returned(fake(arguments))
 
     def autograd_kernel(*values: Any) -> Any:

@@ -76,7 +76,9 @@ struct HeadMap {
   RK_DEVICE bool has_head(int h) const { return h == 0 || h < heads; }
   // A head past the thread's last is read as the last again.
   RK_DEVICE int clamped(int h) const { return h == 0 ? 0 : min(h, heads - 1); }
-  RK_DEVICE const char* to_head(const char* first, int h, int stride) const { return h == 0 ? first : step(first, clamped(h), stride); }
+  RK_DEVICE const char* to_head(const char* first, int h, int stride) const {
+    return h == 0 ? first : step(first, clamped(h), stride);
+  }
 
   // The thread's first vector in token 0, if a vector of the tensor has so many bytes.
   RK_DEVICE char* first(const Tensor32& tensor, int bytes = C::kAccessBytes) const {
@@ -125,8 +127,9 @@ struct HeadMap {
       store_head(first, head_stride, vectors[1] - vectors[0], (f * C::kPack) + p, words);
   }
 
-  // Where a thread prefetches, from its first vector. A group's threads split its heads evenly among
-  // them, since one line that nobody asks for stalls the block. More requests would only slow L2.
+  // Where a thread prefetches, from its first vector. A group's threads split its heads evenly
+  // among them, since one line that nobody asks for stalls the block. More requests would only slow
+  // L2.
   struct Share {
     int head;
     int bytes;
@@ -134,7 +137,8 @@ struct HeadMap {
 
   RK_DEVICE Share prefetch_share() const {
     const int start = layout.plain_fragments == 0 ? layout.leading_vectors : 0;
-    const auto [h, pair] = C::kHeads == 1 ? FastDivmod::Result{0, index} : layout.fragments.divide(index * C::kHeads);
+    const auto [h, pair] =
+        C::kHeads == 1 ? FastDivmod::Result{0, index} : layout.fragments.divide(index * C::kHeads);
     return {min(h, heads - 1), (start + (2 * pair) - vectors[0]) * C::kAccessBytes};
   }
 

@@ -66,7 +66,8 @@ class HeadPass {
 #pragma unroll
     for (int f = 0; f < C::kFragments; ++f) {
       const auto rms = tabulate<C::kPack>([&](int p) { return reduce.rms((f * C::kPack) + p); });
-      x[f] = pack<T>(normalised<T>(settings_, unpack<T>(x[f]), x[f], rms) * weights_.values(settings_, f));
+      x[f] = pack<T>(normalised<T>(settings_, unpack<T>(x[f]), x[f], rms) *
+                     weights_.values(settings_, f));
     }
   }
 

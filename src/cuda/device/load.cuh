@@ -92,7 +92,9 @@ class HeadWeights {
 #pragma unroll
     for (int f = 0; f < kSets; ++f) {
       const auto address_of = [&](int i, int p, int size) {
-        return map.to_head(i == 0 ? first : step(first, map.vectors[1] - map.vectors[0], C::kVec * size), (f * C::kPack) + p, weight.strides.head);
+        return map.to_head(
+            i == 0 ? first : step(first, map.vectors[1] - map.vectors[0], C::kVec * size),
+            (f * C::kPack) + p, weight.strides.head);
       };
       sets_[f].load(settings, weight.dtype, address_of, [](int, int) { return true; });
     }
@@ -131,7 +133,8 @@ class TableLoader {
                       const TokenIndex& token) {
     const TableParams& table = params.table;
     if (token.action != Action::kRotate) return;
-    const char* const cos = step(first_, b, settings.has(kMultiAxis) ? 0 : token.rows[0], table.cos.strides);
+    const char* const cos =
+        step(first_, b, settings.has(kMultiAxis) ? 0 : token.rows[0], table.cos.strides);
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
       const int shift = side > 0 && settings.has(kFullWidthTable) ? params.pass.rotation.pairs : 0;

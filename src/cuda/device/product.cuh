@@ -80,7 +80,8 @@ class Product {
         if (last_group && start >= params_.release_column) ptx::launch_dependents();
         const int stage = pipeline_.wait();
         if (start == 0) STAMP(params_, 8);
-        if (start + pipeline_.warp_column() < hidden) multiply(read_tokens(token_stage, done == 0), stage, totals);
+        if (start + pipeline_.warp_column() < hidden)
+          multiply(read_tokens(token_stage, done == 0), stage, totals);
         token_stage = pipeline_.next_token_stage(token_stage);
         __syncwarp();
         const bool last_step = start + Pipeline::kStepColumns >= hidden;
@@ -133,13 +134,15 @@ class Product {
       if (half > 0 && params_.tokens <= 8) break;
       x[half] = keep_in_register(x[half]);  // or nvcc would start on the second half in any case
       x[half] =
-          pack<T>(normalised<T>(settings_, unpack<T>(x[half]), x[half], Array<Rms, 1>{rms_[half]}) * weights);
+          pack<T>(normalised<T>(settings_, unpack<T>(x[half]), x[half], Array<Rms, 1>{rms_[half]}) *
+                  weights);
     }
     if (!params_.resident) return x;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if ((lane() / 4) + (i / 2 * 8) < params_.tokens) store_part<kVecBytes>(x[i / 2][i % 2], 0, token_vecs_[i / 2][i % 2] + stage);
+      if ((lane() / 4) + (i / 2 * 8) < params_.tokens)
+        store_part<kVecBytes>(x[i / 2][i % 2], 0, token_vecs_[i / 2][i % 2] + stage);
     }
     return x;
   }
@@ -179,8 +182,10 @@ class Product {
 #pragma unroll
         for (int j = 0; j < 2 * kTiles; ++j) {
           if (!has_tile(j / 2)) continue;
-          const FragmentValues<T> w = unpack<T>(read(
-              Pipeline::vecs_of(pipeline_.ring(), (j / 2 * P::kTileRows) + (2 * quarter) + (j % 2), other), stage));
+          const FragmentValues<T> w = unpack<T>(
+              read(Pipeline::vecs_of(pipeline_.ring(),
+                                     (j / 2 * P::kTileRows) + (2 * quarter) + (j % 2), other),
+                   stage));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             // A short sum first, which keeps the error of the long one small.
@@ -197,8 +202,8 @@ class Product {
 
   // Each warp leaves its totals in the stage that it has just read.
   RK_DEVICE Floats<2> sum_warps(int stage, const Totals& totals) const {
-    char* own =
-        pipeline_.ring() + stage + (((lane() / 4 * P::kTotalsPitch) + (lane() % 4 * 2)) * sizeof(float));
+    char* own = pipeline_.ring() + stage +
+                (((lane() / 4 * P::kTotalsPitch) + (lane() % 4 * 2)) * sizeof(float));
 #pragma unroll
     for (int j = 0; j < 2 * kTiles; ++j) {
       const int floats = (j % 2 * 8 * P::kTotalsPitch) + (j / 2 * P::kTileRows);

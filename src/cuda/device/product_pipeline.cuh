@@ -134,7 +134,9 @@ class ProductPipeline {
   // The warp's first stage. Those of the other warps lie `stage_bytes` apart.
   RK_DEVICE char* ring() const { return ptx::smem() + (warp_ * params_.stage_bytes); }
 
-  RK_DEVICE char* token_ring() const { return ptx::smem() + params_.tokens_start + (warp_ * params_.token_stage_bytes); }
+  RK_DEVICE char* token_ring() const {
+    return ptx::smem() + params_.tokens_start + (warp_ * params_.token_stage_bytes);
+  }
 
   // Where one of four lanes has its two Vecs of a line of the first stage.
   RK_DEVICE static Two<char*> vecs_of(char* ring, int line, int quarter) {
@@ -225,7 +227,7 @@ class ProductPipeline {
   char* own_token_;
   Two<Stride> strides_;
   Array<const char*, kMaxProjectedTokens / 4> tokens_;  // the rows of x that this lane copies
-  int stage_ = 0;  // in bytes
+  int stage_ = 0;                                       // in bytes
   int token_stage_ = 0;
   // The next step to copy.
   Two<const char*> weights_;  // this lane's first row in each half of the group

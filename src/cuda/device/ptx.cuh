@@ -65,9 +65,12 @@ RK_DEVICE Element* smem_at(uint32_t offset) {
 template <int N>
 RK_DEVICE void store_global(void* address, const uint32_t* words) {
   if constexpr (N == 2) {
-    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]) : "memory");
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1])
+                 : "memory");
   } else {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
   }
 }
 
@@ -75,11 +78,16 @@ RK_DEVICE void store_global(void* address, const uint32_t* words) {
 // there too, and then repeat it afterwards.
 template <int N>
 RK_DEVICE void store_smem_if(bool wanted, float* address, const float* values) {
-#define RK_STORE(instruction, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared" instruction "; }" ::"r"(uint32_t{wanted}), "r"(smem_offset(address)), __VA_ARGS__ : "memory")
+#define RK_STORE(instruction, ...)                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared" instruction \
+               "; }" ::"r"(uint32_t{wanted}),                                   \
+               "r"(smem_offset(address)), __VA_ARGS__                           \
+               : "memory")
   if constexpr (N == 1) RK_STORE(".f32 [%1], %2", "f"(values[0]));
   if constexpr (N == 2) RK_STORE(".v2.f32 [%1], {%2, %3}", "f"(values[0]), "f"(values[1]));
-  if constexpr (N == 4) RK_STORE(".v4.f32 [%1], {%2, %3, %4, %5}", "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  if constexpr (N == 4)
+    RK_STORE(".v4.f32 [%1], {%2, %3, %4, %5}", "f"(values[0]), "f"(values[1]), "f"(values[2]),
+             "f"(values[3]));
 #undef RK_STORE
 }
 

@@ -54,7 +54,8 @@ class RowMap {
     Fragment x;
 #pragma unroll
     for (int k = 0; k < 2 * C::kPack; ++k)
-      load_part<C::kAccessBytes>(x[k / C::kPack], k % C::kPack, first + (offset(f, k / C::kPack, k % C::kPack) * int{sizeof(T)}));
+      load_part<C::kAccessBytes>(x[k / C::kPack], k % C::kPack,
+                                 first + (offset(f, k / C::kPack, k % C::kPack) * int{sizeof(T)}));
     return x;
   }
 
@@ -93,7 +94,8 @@ class RowMap {
   }
 
   // Splits the row evenly among its team, in whole Vecs however narrow the accesses above are.
-  // Calls visit(columns from the thread's first, whether the row has it). Each Vec stays within the warp that holds it.
+  // Calls visit(columns from the thread's first, whether the row has it). Each Vec stays within the
+  // warp that holds it.
   template <typename Visit>
   RK_DEVICE void for_each_vec(const Visit& visit) const {
 #pragma unroll
@@ -105,7 +107,8 @@ class RowMap {
 
   RK_DEVICE void prefetch(const char* first) const {
     for_each_vec([&](int columns, bool present) {
- if (present) ptx::prefetch_l2(first + (columns * int{sizeof(T)})); });
+      if (present) ptx::prefetch_l2(first + (columns * int{sizeof(T)}));
+    });
   }
 
  private:
@@ -179,7 +182,8 @@ class BlockReduce {
     };
     auto partials = read(0);
 #pragma unroll 1
-    for (uint32_t first = kPartials; first < segments_; first += kPartials) partials = partials + read(first);
+    for (uint32_t first = kPartials; first < segments_; first += kPartials)
+      partials = partials + read(first);
     totals_ = tabulate<kSums>([&](int n) { return fold(partials[n]); });
     if (kBuffers > 1) buffer_ ^= kSums;
   }

@@ -128,7 +128,9 @@ class SmemReduce {
     __syncthreads();
   }
 
-  RK_DEVICE Rms rms(int h) const { return kRootsOnce ? *total(h) : rms_of(total(h)->value, settings_); }
+  RK_DEVICE Rms rms(int h) const {
+    return kRootsOnce ? *total(h) : rms_of(total(h)->value, settings_);
+  }
   RK_DEVICE float second(int h) const { return total(h)[1].value; }
 
   RK_DEVICE static void sync_head() { __syncthreads(); }
@@ -143,7 +145,8 @@ class SmemReduce {
   RK_DEVICE bool is_presummed() const { return kMayCross && smem_.presummed; }
 
   RK_DEVICE const Rms* total(int h) const {
-    return reinterpret_cast<const Rms*>(totals_) + (kMayCross ? map_.clamped(h) * smem_.total_step : h * kSums);
+    return reinterpret_cast<const Rms*>(totals_) +
+           (kMayCross ? map_.clamped(h) * smem_.total_step : h * kSums);
   }
 
   RK_DEVICE int offset(int n, int h) const {
@@ -153,7 +156,8 @@ class SmemReduce {
   RK_DEVICE static void put_vector(bool wanted, float* at, const Values<T>& terms, int p) {
     ptx::store_smem_if<(C::kVec < 4 ? C::kVec : 4)>(wanted, at, &terms[p * C::kVec]);
     if constexpr (C::kVec == 8)
-      ptx::store_smem_if<4>(wanted, ptx::smem_at<float>(ptx::smem_offset(at) ^ sizeof(float4)), &terms[4]);
+      ptx::store_smem_if<4>(wanted, ptx::smem_at<float>(ptx::smem_offset(at) ^ sizeof(float4)),
+                            &terms[4]);
   }
 
   // Zeroes the columns where no term ever lands.

@@ -85,7 +85,7 @@ class HeadWriter {
           if (!map.has_head(h)) break;
           const int runs = (run * map.layout.rotated_fragments) - map.index;
           store_part<kRunBytes, true>(words[run / 2], (h % C::kPack * 2) + (run % 2),
-                                step(step(first_, runs, kRunBytes), h, strides_.head));
+                                      step(step(first_, runs, kRunBytes), h, strides_.head));
         }
         return;
       }

@@ -1,4 +1,5 @@
-// core/token.h's locate() for a kernel: loads first and their use later, and a short way for a token that is in range.
+// core/token.h's locate() for a kernel: loads first and their use later, and a short way for a
+// token that is in range.
 #pragma once
 
 #include "core/token.h"
@@ -56,14 +57,16 @@ class TokenLoader {
     if (kSlots) slot_id_ = load_index(slot(index, 0), index.slot_words);
 #pragma unroll
     for (int axis = 1; axis < kAxes; ++axis)
-      positions_[axis] = load_index(position(index, 0, axis), axis < index.axes ? index.position_words : 0);
+      positions_[axis] =
+          load_index(position(index, 0, axis), axis < index.axes ? index.position_words : 0);
   }
 
   // Asks for the ids of the token so much further on.
   RK_DEVICE void prefetch(const IndexParams& index, int further) const {
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
-      if (index.position_words > 0 && (axis == 0 || axis < index.axes)) ptx::prefetch_l2(position(index, further, axis));
+      if (index.position_words > 0 && (axis == 0 || axis < index.axes))
+        ptx::prefetch_l2(position(index, further, axis));
     }
     if (has_slots(index)) ptx::prefetch_l2(slot(index, further));
   }

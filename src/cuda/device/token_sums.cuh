@@ -4,7 +4,8 @@
 #include "cuda/device/cluster.cuh"
 #include "cuda/device/smem_reduce.cuh"
 
-#define STAMP(p, i) if ((p).stamps && (threadIdx.x | blockIdx.x) == 0) (p).stamps[i] = clock()
+#define STAMP(p, i) \
+  if ((p).stamps && (threadIdx.x | blockIdx.x) == 0) (p).stamps[i] = clock()
 namespace rk::cuda {
 
 // Part `part` of `words` from kCount elements of a row, starting at `column`. It is left alone from

@@ -155,7 +155,8 @@ RK_DEVICE Floats rounded(const Floats& values) {
 }
 
 template <int kBytes>
-using Access = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+using Access =
+    std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
 
 // Loads the `part`-th kBytes of `words` from an address that is aligned for them, or for 16 bytes.
 // Parts of two bytes must be loaded in order.

@@ -234,7 +234,7 @@ struct ProjectParams {
   int32_t tokens_start = 0;
   bool resident = false;
   int32_t prefetch_row_bytes = 0;  // of the first group, before the wait
-  int32_t release_column = 0;  // of the last group, from which the next kernel may start
+  int32_t release_column = 0;      // of the last group, from which the next kernel may start
 
   Settings settings;  // of x's norm
   FastDivmod segments;

@@ -15,7 +15,8 @@ int narrowed(int64_t count) { return static_cast<int>(count); }
 
 // An output that starts at its input is its input, and then plain channels are already in place.
 int channels_read(const Pass& pass, const Operand& operand) {
-  const bool all = operand.norm || !operand.rotate || operand.to_cache || operand.in.data != operand.out.data;
+  const bool all =
+      operand.norm || !operand.rotate || operand.to_cache || operand.in.data != operand.out.data;
   return all ? operand.width : 2 * pass.rotation.pairs;
 }
 
@@ -204,13 +205,16 @@ class Planner {
     return true;
   }
 
-  // The pass as a projection's last step: a cluster takes one head, and its blocks share the tokens.
+  // The pass as a projection's last step: a cluster takes one head, and its blocks share the
+  // tokens.
   bool plan_epilogue() {
     set_block(int64_t{ProjectParams::kWarps} * kWarp);
     int64_t heads = 0;
     for (const Operand& operand : problem_.operands()) heads += operand.heads;
-    const int64_t most = std::min(kMostClusterBlocks, std::max(problem_.operands()[0].width / tuning::kLeastBlockRows, 1));
-    plan_.launch.cluster_blocks = narrowed(std::bit_floor<uint64_t>(std::clamp<int64_t>(device_.multiprocessors * tuning::kAppendBlocks / 100 / heads, 1, most)));
+    const int64_t most = std::min(
+        kMostClusterBlocks, std::max(problem_.operands()[0].width / tuning::kLeastBlockRows, 1));
+    plan_.launch.cluster_blocks = narrowed(std::bit_floor<uint64_t>(std::clamp<int64_t>(
+        device_.multiprocessors * tuning::kAppendBlocks / 100 / heads, 1, most)));
     for (int i = 0; i < pass_.operand_count; ++i) {
       if (pass_.operands[i].norm.across_heads) return false;
       plan_.layouts[i] = layout_of(pass_, pass_.operands[i], variant_.vec, 1);
@@ -236,7 +240,9 @@ class Planner {
     }
     // Each of up to kPartials threads writes one of the zeros that pad a wide row's sums.
     const int64_t threads =
-        wide ? std::max<int64_t>(round_up(ceil_div(segment_threads(problem_), variant_.fragments), kWarp), kPartials)
+        wide ? std::max<int64_t>(
+                   round_up(ceil_div(segment_threads(problem_), variant_.fragments), kWarp),
+                   kPartials)
              : int64_t{tuning::kBlockThreads};
     if (!set_block(threads)) return false;
     const int64_t teams = wide ? 1 : threads / lanes;
@@ -317,7 +323,8 @@ HeadLayout layout_of(const Pass& pass, const Operand& operand, int vec, int grou
     layout.rotated_fragments = pass.rotation.pairs / vec;
     layout.leading_vectors = operand.offset / vec;
   }
-  layout.plain_fragments = (((channels_read(pass, operand) / vec) + 1) / 2) - layout.rotated_fragments;
+  layout.plain_fragments =
+      (((channels_read(pass, operand) / vec) + 1) / 2) - layout.rotated_fragments;
   layout.fragments = FastDivmod::of(layout.rotated_fragments + layout.plain_fragments);
   return layout;
 }

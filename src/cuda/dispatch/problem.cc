@@ -38,7 +38,8 @@ void merge_heads(Backward& call, int i) {
 // The gradient of a row norm steps through tokens by one stride.
 void batch_as_heads(Backward& call) {
   Operand& operand = call.pass.operands[0];
-  if (operand.heads > 1 || operand.rotate || call.pass.batch * operand.width > kMaxTokenElements) return;
+  if (operand.heads > 1 || operand.rotate || call.pass.batch * operand.width > kMaxTokenElements)
+    return;
   const auto move = [](View& view) { view.head = std::exchange(view.batch, 0); };
   move(operand.in);
   move(call.weight_gradient[0]);

@@ -73,12 +73,19 @@ void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const Devic
   };
   params.prefetch_row_bytes = narrowed(of_each_row(tuning::kProjectAheadBytes));
   params.release_column = narrowed((row_bytes - of_each_row(tuning::kProjectReleaseBytes)) / size);
-  params.stamps = (int*)((uint64_t)tuning::kStampHigh << 32 | (uint32_t)tuning::kStampLow);  // STAMP
+  params.stamps =
+      (int*)((uint64_t)tuning::kStampHigh << 32 | (uint32_t)tuning::kStampLow);  // STAMP
 
   const View& weight = projection.norm.weight;
   // A warp's totals take the place of its weights.
-  params.stage_bytes = P::kLineBytes * std::max(params.weight_lines, narrowed(ceil_div(int64_t{params.tokens} * P::kTotalsPitch * int64_t{sizeof(float)}, P::kLineBytes)));
-  params.token_stage_bytes = P::kLineBytes * (params.tokens + (weight ? narrowed(ceil_div(size_of(weight.dtype), size)) : 0));
+  params.stage_bytes =
+      P::kLineBytes *
+      std::max(params.weight_lines,
+               narrowed(ceil_div(int64_t{params.tokens} * P::kTotalsPitch * int64_t{sizeof(float)},
+                                 P::kLineBytes)));
+  params.token_stage_bytes =
+      P::kLineBytes *
+      (params.tokens + (weight ? narrowed(ceil_div(size_of(weight.dtype), size)) : 0));
   const int64_t weights_stage = int64_t{P::kWarps} * params.stage_bytes;
   const int64_t tokens_stage = int64_t{P::kWarps} * params.token_stage_bytes;
   const int64_t sums_bytes = int64_t{sizeof(float)} * params.tokens * params.sums.pitch;
@@ -88,17 +95,25 @@ void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const Devic
     bytes -= sums_bytes + kMailboxBytes + inbox_bytes + (resident ? group_steps * tokens_stage : 0);
     return bytes / (weights_stage + (resident ? 0 : tokens_stage));
   };
-  // Half an SM leaves room for the next kernel to start, but normalising many tokens only once is worth more.
-  const int64_t half = device.hopper_code ? (device.smem_per_sm / 2) - kReservedSmem : device.smem_per_block;
-  params.resident = groups > 1 && tuning::kResident && stages_in(projection.norm && tuning::kResident == 1 ? device.smem_per_block : half, true) >= 2;
+  // Half an SM leaves room for the next kernel to start, but normalising many tokens only once is
+  // worth more.
+  const int64_t half =
+      device.hopper_code ? (device.smem_per_sm / 2) - kReservedSmem : device.smem_per_block;
+  params.resident =
+      groups > 1 && tuning::kResident &&
+      stages_in(projection.norm && tuning::kResident == 1 ? device.smem_per_block : half, true) >=
+          2;
   const int64_t budget = stages_in(half, params.resident) >= 2 ? half : device.smem_per_block;
-  params.stages = narrowed(std::min({stages_in(budget, params.resident), group_steps * groups, int64_t{tuning::kProjectStages}}));
+  params.stages = narrowed(std::min(
+      {stages_in(budget, params.resident), group_steps * groups, int64_t{tuning::kProjectStages}}));
   params.token_stages = params.resident ? narrowed(group_steps) : params.stages;
   params.tokens_start = narrowed(params.stages * weights_stage);
   if (params.stages < 1)
     fail(RK_UNSUPPORTED, "a hidden size of ", projection.hidden,
          " is too large for this GPU's shared memory");
-  const int64_t ring_bytes = round_up(std::max(params.tokens_start + (params.token_stages * tokens_stage), reused_bytes), kVecBytes);
+  const int64_t ring_bytes =
+      round_up(std::max(params.tokens_start + (params.token_stages * tokens_stage), reused_bytes),
+               kVecBytes);
   params.sums.start = narrowed(ring_bytes / int64_t{sizeof(float)});
   params.mailboxes = narrowed(ring_bytes + sums_bytes);
   params.inbox = params.mailboxes + kMailboxBytes;
@@ -148,8 +163,9 @@ std::optional<ProjectPlan> force(const Variant& variant, const Projection& proje
   if ((settings_of(projection.norm, 1).options & ~variant.options) != 0 ||
       (weight && variant.weight == Storage::kSame && weight.dtype != projection.dtype()))
     return std::nullopt;
-  ProjectPlan plan = {
-      &compiled(variant, projection.dtype()), {.blocks_x = 0, .overlaps = true}, {.projection = projection}};
+  ProjectPlan plan = {&compiled(variant, projection.dtype()),
+                      {.blocks_x = 0, .overlaps = true},
+                      {.projection = projection}};
   if (pass == nullptr) {
     plan_alone(plan, device);
     return plan;

@@ -186,7 +186,8 @@ class Builder {
     for (const Storage table : {kSame, kFloat32}) {
       add({kProjectAppend, full_, 1, kShuffle, table, kSame, kLeanRope | (kNorm128 & ~kDivide),
            512});
-      add({kProjectAppend, full_, 1, kSmem, table, kSame, kRope | kUsualNorm | kWeightPerHead, 512});
+      add({kProjectAppend, full_, 1, kSmem, table, kSame, kRope | kUsualNorm | kWeightPerHead,
+           512});
     }
     add({kProjectAppend, full_, 1, kSmem, kAny, kAny, (kAnyQkv & ~kWidened) | kWeightPerHead, 512});
   }
@@ -195,7 +196,8 @@ class Builder {
     for (const Options side : {kResidual, kGateAfter, kGateFirst}) {
       const Options gate = side & kGate;
       for (const auto [vec, fragments] : narrow_rows())
-        add({kRowNormBackward, vec, fragments, kShuffle, kAny, kAny, kRows | side, gate != 0 && fragments * full_ > 8 ? 384 : 512, gate});
+        add({kRowNormBackward, vec, fragments, kShuffle, kAny, kAny, kRows | side,
+             gate != 0 && fragments * full_ > 8 ? 384 : 512, gate});
       for (int fragments = 1; fragments * full_ <= 16; fragments *= 2)
         add({kRowNormBackward, full_, fragments, kBlock, kAny, kAny, kRows | side, 512, gate});
     }

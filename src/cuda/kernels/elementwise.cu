@@ -173,7 +173,10 @@ void launch_over(void (*kernel)(Parameter), const Parameter& parameter, int64_t 
   require(blocks <= INT32_MAX, "a tensor of ", bytes, " bytes is too large for one launch");
   begin_call(context);
   launch(reinterpret_cast<const void*>(kernel),
-         {.blocks_x = static_cast<int>(blocks), .threads = kThreads, .overlaps = bytes > tuning::kOverlapBytes}, &parameter, device, context);
+         {.blocks_x = static_cast<int>(blocks),
+          .threads = kThreads,
+          .overlaps = bytes > tuning::kOverlapBytes},
+         &parameter, device, context);
 }
 
 template <typename Bits, typename Function>

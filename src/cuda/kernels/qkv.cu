@@ -8,8 +8,10 @@
 namespace rk::cuda {
 
 template <typename C>
-__global__ void __launch_bounds__(C::kMaxThreads) qkv_kernel(const __grid_constant__ QkvParams params) {
-  // An attention kernel may read the cache before its own wait, so an append releases nothing early.
+__global__ void __launch_bounds__(C::kMaxThreads)
+    qkv_kernel(const __grid_constant__ QkvParams params) {
+  // An attention kernel may read the cache before its own wait, so an append releases nothing
+  // early.
   wait_for_previous_kernel(params.tokens.releases);
   const TokenRange& tokens = params.tokens;
   const HeadMap<C> map(params);
@@ -21,7 +23,8 @@ __global__ void __launch_bounds__(C::kMaxThreads) qkv_kernel(const __grid_consta
   const char* in = keep_in_register(step(map.first(input), ids.b, ids.s, input.strides));
   const auto x = map.load(in, input.strides.head);
   if (ids.s + tokens.ahead < tokens.per_batch_row.value) {
-    map.prefetch(step(in, tokens.ahead, input.strides.token), input.strides.head, map.prefetch_share());
+    map.prefetch(step(in, tokens.ahead, input.strides.token), input.strides.head,
+                 map.prefetch_share());
     if (map.leads()) ids.prefetch(params.index, tokens.ahead);
   }
   HeadPass<C> pass(params, map);

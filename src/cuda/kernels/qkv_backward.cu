@@ -67,7 +67,9 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     action = index.action;
     if (map.is_rotated()) table.load(params, settings, ids.b, index);
   };
-  const auto next = [&](auto* first, const Tensor32& tensor) { return step(first, ids.b, ids.s, tensor.strides); };
+  const auto next = [&](auto* first, const Tensor32& tensor) {
+    return step(first, ids.b, ids.s, tensor.strides);
+  };
   auto x = map.load(next(x_first, operand.in), operand.in.strides.head);
   auto g = map.load(next(g_first, upstream), upstream.strides.head);
   HeadWeights<C> weights;

@@ -21,7 +21,6 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   const char* side_in = keep_in_register(map.first(params.side, b, s));
   const char* weight = keep_in_register(map.first(params.weight, b, s, weight_size));
 
-
   auto x = tabulate<C::kFragments>(
       [&](int f) { return map.template load<!C::takes(kUnalignedInput)>(in, f); });
   Array<Fragment, C::kFragments> side = {};

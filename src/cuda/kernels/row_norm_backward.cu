@@ -26,13 +26,18 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   const Settings settings = C::settings(params.settings);
   const bool has_side = settings.has(kResidual | kGate);
   RowReduce<C, 2> reduce(params, map, settings);
-  const auto first = [&](const Tensor32& tensor) { return keep_in_register(map.first(tensor, 0, 0)); };
-  const Array<const char*, 3> inputs = {first(params.in), first(backward.upstream), first(params.side)};
+  const auto first = [&](const Tensor32& tensor) {
+    return keep_in_register(map.first(tensor, 0, 0));
+  };
+  const Array<const char*, 3> inputs = {first(params.in), first(backward.upstream),
+                                        first(params.side)};
   char* const dx_first = first(params.out);
 
   const int row_bytes = RowMap<C>::offset(C::kFragments) * sizeof(T);  // with its padding
   const int stage_bytes = (has_side ? 3 : 2) * row_bytes;
-  char* stage = keep_across_loop(ptx::smem() + backward.stages_start + (map.team * backward.stages * stage_bytes) + (map.column * sizeof(T)));
+  char* stage =
+      keep_across_loop(ptx::smem() + backward.stages_start +
+                       (map.team * backward.stages * stage_bytes) + (map.column * sizeof(T)));
   int to_next_stage = (backward.stages - 1) * stage_bytes;
   const auto start_copy = [&](char* to, uint32_t token) {
     const auto copy = [&](int which, const Tensor32& tensor) {
@@ -54,9 +59,8 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   uint32_t token = active ? map.token : tokens.total;
   start_copy(stage, token);
   const char* weight = map.first(params.weight, 0, 0, element_size(params.weight.dtype));
-  const auto w = tabulate<C::kFragments>([&](int f) {
-    return map.load_weights(settings, params.weight, weight, f).values(settings);
-  });
+  const auto w = tabulate<C::kFragments>(
+      [&](int f) { return map.load_weights(settings, params.weight, weight, f).values(settings); });
   Array<FragmentValues<T>, C::kFragments> dw = {};
 
 #pragma unroll 1
@@ -64,7 +68,9 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     ptx::cp_async_wait<0>();
     __syncwarp();
     if (backward.stages == 2) start_copy(stage + to_next_stage, token + tokens.tile);
-    const auto load = [&](int which, int f) { return map.load_padded(stage + (which * row_bytes), f); };
+    const auto load = [&](int which, int f) {
+      return map.load_padded(stage + (which * row_bytes), f);
+    };
     Array<FragmentValues<T>, C::kFragments> sigma;
     const auto read = [&](int f, bool again) {
       const Fragment z = C::takes(kGate) ? load(kSide, f) : Fragment{};
@@ -88,7 +94,8 @@ __global__ void __launch_bounds__(C::kMaxThreads)
         auto [dx, dz] = (kKeepsValues ? grads[f] : read(f, true)).apply(slope, w[f], dw[f]);
         if (settings.has(kResidual)) dx = dx + unpack<T>(load(kSide, f));
         map.store(dx_row, f, pack<T>(dx));
-        if (settings.has(kGate)) map.store(map.first(backward.gate_gradient, 0, token), f, pack<T>(dz));
+        if (settings.has(kGate))
+          map.store(map.first(backward.gate_gradient, 0, token), f, pack<T>(dz));
       }
     }
     __syncwarp();

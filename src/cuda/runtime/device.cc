@@ -98,7 +98,8 @@ void launch(const void* kernel, const LaunchConfig& config, const void* paramete
   }
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = std::exchange(follows_own_kernel, true) || config.overlaps;
+  attributes[0].val.programmaticStreamSerializationAllowed =
+      std::exchange(follows_own_kernel, true) || config.overlaps;
   attributes[1].val.clusterDim = {static_cast<unsigned>(config.cluster_blocks), 1, 1};
   const cudaLaunchConfig_t launch_config = {
       .gridDim = dim3(config.blocks_x, config.blocks_y),

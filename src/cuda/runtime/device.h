@@ -57,8 +57,8 @@ struct LaunchConfig {
   int blocks_y = 1;
   int threads = 0;
   int64_t smem_bytes = 0;
-  // Whether the kernel may start early behind the caller's last one. That gains a microsecond or two
-  // if that one releases it, but costs 0.2 to 0.4 if not, and most kernels do not.
+  // Whether the kernel may start early behind the caller's last one. That gains a microsecond or
+  // two if that one releases it, but costs 0.2 to 0.4 if not, and most kernels do not.
   bool overlaps = false;
   int cluster_blocks = 0;  // along x; 0 for no clusters
 };

@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(ropekit VERSION 0.1.0 LANGUAGES CXX)
+
+file(STRINGS include/ropekit/ropekit.h version REGEX "^#define RK_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/ropekit/ropekit.h)
+project(ropekit VERSION ${version} LANGUAGES CXX)
 
 option(RK_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(RK_PYTHON "Build the Python module, and install in the layout of its package" OFF)
@@ -89,7 +94,12 @@ target_include_directories(ropekit INTERFACE
   "$<INSTALL_INTERFACE:${RK_INCLUDE_DIR}>")
 target_include_directories(ropekit SYSTEM INTERFACE "$<BUILD_INTERFACE:${RK_DLPACK_INCLUDE}>")
 
-install(TARGETS ropekit EXPORT ropekit LIBRARY DESTINATION "${RK_LIBRARY_DIR}")
+set_target_properties(ropekit PROPERTIES
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(RK_PYTHON)  # a wheel cannot hold a link, and would get a second copy
+  set(namelink NAMELINK_SKIP)
+endif()
+install(TARGETS ropekit EXPORT ropekit LIBRARY DESTINATION "${RK_LIBRARY_DIR}" ${namelink})
 install(DIRECTORY include/ropekit "${RK_DLPACK_INCLUDE}/dlpack" DESTINATION "${RK_INCLUDE_DIR}")
 install(EXPORT ropekit NAMESPACE ropekit:: FILE ropekitConfig.cmake DESTINATION "${RK_CONFIG_DIR}")
 write_basic_package_version_file(ropekitConfigVersion.cmake COMPATIBILITY SameMinorVersion)

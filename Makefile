@@ -16,7 +16,7 @@ CONFIGURE_TESTS := cmake -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(VENV)
 	-DRK_CUDA=OFF -DRK_TESTS=ON
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo test bench lint sanitize sanitize-cuda fuzz clean
+.PHONY: demo test bench wheel lint sanitize sanitize-cuda fuzz clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -31,6 +31,12 @@ test: $(STAMP)/ropekit $(call groups,test)
 
 bench: $(STAMP)/ropekit $(call groups,bench)
 	python -m benchmarks fused --plot build/fused.png
+
+# auditwheel gives it the oldest manylinux tag that this machine's C and C++ libraries allow.
+wheel: $(call groups,build wheel)
+	rm -rf build/wheel
+	$(PIP) wheel --no-build-isolation --config-settings build-dir=build/python --no-deps -w build/wheel .
+	auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 lint: $(STAMP)/ropekit $(call groups,lint test)
 	ruff check .

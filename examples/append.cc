@@ -26,13 +26,22 @@ int main() {
   const int64_t slot = 5;
   const Tensor slots(&slot, {1});
 
-  const rk_norm norm{.eps = 1e-6F};
-  const rk_cache cache{.k = k_cache, .v = v_cache, .slots = slots};
-  const rk_rope_args args{.q = {.in = q, .out = q, .norm = &norm},
-                          .k = {.in = k, .norm = &norm},
-                          .v = {.in = v},
-                          .rotation = {.cos = cos, .sin = sin, .positions = {.ids = positions}},
-                          .cache = &cache};
+  // A zeroed struct holds the defaults.
+  rk_norm norm{};
+  norm.eps = 1e-6F;
+  rk_cache cache{};
+  cache.k = k_cache;
+  cache.v = v_cache;
+  cache.slots = slots;
+  rk_rope_args args{};
+  args.q.in = args.q.out = q;
+  args.k.in = k;
+  args.v.in = v;
+  args.q.norm = args.k.norm = &norm;
+  args.rotation.cos = cos;
+  args.rotation.sin = sin;
+  args.rotation.positions.ids = positions;
+  args.cache = &cache;
   try {
     ropekit::rope(args);
     std::cout << "slot 5 holds k = " << keys[10] << ' ' << keys[11] << " and v = " << values[10]

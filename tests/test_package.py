@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PACKAGE = Path(rk._native.__file__).parent
+LIBRARY = PACKAGE / f"libropekit.so.{rk.__version__.rpartition('.')[0]}"
 
 
 @pytest.mark.parametrize(
@@ -69,15 +70,20 @@ def test_libraries_export_their_api_alone():
         return {line.split()[-1] for line in listing.splitlines()}
 
     headers = "".join(header.read_text() for header in PACKAGE.glob("include/ropekit/*.h"))
-    assert exported(PACKAGE / "libropekit.so") == set(
+    assert exported(LIBRARY) == set(
         re.findall(r"RK_API [^(]*\b(rk_\w+)\(", headers)
     )
-    others = set(PACKAGE.rglob("*.so")) - {PACKAGE / "libropekit.so"}
+    others = PACKAGE.rglob("*.so")
     assert set().union(*map(exported, others)) == {"PyInit__native", "RegisterCustomOps"}
 
 
+def test_the_soname_has_the_minor_version():
+    listing = subprocess.check_output(["readelf", "-d", LIBRARY], text=True)
+    assert re.findall(r"SONAME.*\[(.*)\]", listing) == [LIBRARY.name]
+
+
 def test_the_library_needs_no_cuda_toolkit_and_no_openmp():
-    listing = subprocess.check_output(["readelf", "-d", PACKAGE / "libropekit.so"], text=True)
+    listing = subprocess.check_output(["readelf", "-d", LIBRARY], text=True)
     needed = re.findall(r"NEEDED.*\[(.*?)[.-]", listing)
     system = {"ld", "libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
     assert "libc" in needed

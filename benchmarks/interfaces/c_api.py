@@ -6,7 +6,6 @@ import ctypes
 from collections.abc import Callable
 from ctypes import Structure, addressof, c_float, c_int32, c_int64, c_void_p
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,7 +63,7 @@ def _rms_norm(buffers: HiddenBuffers, at: Address) -> tuple[Structure, Any]:
 
 def ropekit(buffers: Buffers) -> Call:
     """For workloads with the default options."""
-    library = ctypes.PyDLL(str(Path(rk.__file__).with_name("libropekit.so")))
+    library = ctypes.PyDLL(rk._native.__file__)
     library.rk_last_error.restype = ctypes.c_char_p
     kept: list[Any] = []
 

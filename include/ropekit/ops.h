@@ -53,13 +53,13 @@ typedef struct rk_op_schema {
 
 /* NULL past the last. Schemas live as long as the library. */
 RK_API const rk_op_schema* rk_op_at(int32_t index);
-/* NULL if no operator has that name. */
+/* By `name`, or by ONNX's: "IsInf", "com.microsoft.RotaryEmbedding". NULL if there is none. */
 RK_API const rk_op_schema* rk_op_find(const char* name);
 
 /* ---- Running ---- */
 
 typedef struct rk_op_args {
-  const char* name;
+  const char* name;              /* any that rk_op_find takes */
   const DLTensor* const* inputs; /* NULL for one that is left out; trailing ones may be dropped */
   int32_t input_count;
   const rk_attribute* attributes; /* in any order; a name that the schema lacks is an error */

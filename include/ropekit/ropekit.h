@@ -234,4 +234,11 @@ RK_API rk_status rk_gated_rms_norm_backward(const rk_gated_rms_norm_backward_arg
 }
 #endif
 
+/* This header's version; rk_version() is the loaded library's. The structs' layouts hold within a
+ * minor version, which the library's SONAME names. */
+#define RK_VERSION_MAJOR 0
+#define RK_VERSION_MINOR 1
+#define RK_VERSION_PATCH 0
+#define RK_VERSION_NUMBER (RK_VERSION_MAJOR * 10000 + RK_VERSION_MINOR * 100 + RK_VERSION_PATCH)
+
 #endif /* ROPEKIT_ROPEKIT_H_ */

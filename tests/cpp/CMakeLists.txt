@@ -44,12 +44,14 @@ set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
 if(RK_SANITIZE)
   set(example_flags -fsanitize=${RK_SANITIZE})
 endif()
+set(warnings "-Wall -Wextra -Wpedantic -Werror")
 add_test(NAME Install.Library
   COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
 add_test(NAME Install.Examples COMMAND "${CMAKE_CTEST_COMMAND}"
   --build-and-test "${PROJECT_SOURCE_DIR}/examples" "${CMAKE_CURRENT_BINARY_DIR}/examples"
   --build-generator "${CMAKE_GENERATOR}"
   --build-options "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_EXE_LINKER_FLAGS=${example_flags}"
+    "-DCMAKE_C_FLAGS=${warnings}" "-DCMAKE_CXX_FLAGS=${warnings}" -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON
   --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure --no-tests=error)
 set_tests_properties(Install.Library PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(Install.Examples PROPERTIES FIXTURES_REQUIRED installed)

@@ -172,6 +172,46 @@ TEST(Wrapper, ACopyOfAViewOutlivesIt) {
   EXPECT_THROW(Tensor(&value, {1, 1}, {1}), Error);
 }
 
+TEST(Wrapper, GivesFrequenciesAndAxisMaps) {
+  const Frequencies linear =
+      frequencies({.scaling = RK_SCALING_LINEAR, .head_dim = 4, .rope_theta = 16, .factor = 2});
+  EXPECT_EQ(linear.values, (std::vector{0.5F, 0.125F}));
+  EXPECT_THROW(frequencies({.head_dim = 4, .rope_theta = -1}), Error);
+  EXPECT_THROW(fill_table(linear, nullptr, nullptr), Error);
+  EXPECT_EQ(axis_map({2, 1}), (std::vector<uint8_t>{0, 0, 1}));
+  EXPECT_EQ(axis_map({2, 1}, true), (std::vector<uint8_t>{0, 1, 0}));
+  EXPECT_THROW(axis_map({2, -1}), Error);
+  EXPECT_THROW(axis_map({2, INT64_MAX}), Error);
+}
+
+TEST(Wrapper, RunsAndQueriesANamedOperator) {
+  std::optional<Operator> original(std::in_place, "com.microsoft.SkipSimplifiedLayerNormalization",
+                                   std::vector<Attribute>{{"epsilon", 12.0}});
+  const Operator norm = *original;
+  original.reset();
+  const std::vector<float> ones{1, 1};
+  std::vector<float> results(4);
+  const Tensor x(ones.data(), {1, 2});
+  const Tensor gamma(ones.data(), {2});
+  const Tensor y(results.data(), {1, 2});
+  const Tensor sum(results.data() + 2, {1, 2});
+  norm.run({x, x, gamma}, {y, nullptr, nullptr, sum});
+  EXPECT_EQ(results, (std::vector{0.5F, 0.5F, 2.0F, 2.0F}));
+  EXPECT_EQ(norm.query({x, x, gamma}).outputs[0].shape[1], 2);
+  EXPECT_FALSE(norm.query({x}).supported);
+  EXPECT_THROW(norm.run({x, x, gamma}, {}), Error);
+  EXPECT_THROW(Operator("Softmax"), Error);
+  EXPECT_EQ(Attribute("mrope_section", {7}).get().type, RK_ATTRIBUTE_INTS);
+  const Attribute sections("mrope_section", {16, 24, 24});
+  EXPECT_EQ(sections.get().ints[2], 24);
+}
+
+TEST(Version, IsTheHeaders) {
+  EXPECT_EQ(rk_version(), std::to_string(RK_VERSION_MAJOR) + '.' +
+                              std::to_string(RK_VERSION_MINOR) + '.' +
+                              std::to_string(RK_VERSION_PATCH));
+}
+
 TEST(Wrapper, ChecksPassWhereNoGpuWasUsed) {
   EXPECT_NO_THROW(check());
   EXPECT_NO_THROW(ErrorSink().check());

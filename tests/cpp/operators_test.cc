@@ -140,6 +140,23 @@ TEST(Operators, RefuseAnOutputThatIsNotWhatTheyAskedFor) {
   EXPECT_EQ(x.values, (std::vector{1.0F, 2.0F}));
 }
 
+TEST(Operators, AnswerToOnnxsNames) {
+  for (int32_t i = 0; const rk_op_schema* schema = rk_op_at(i); ++i) {
+    if (schema->onnx_name == nullptr) continue;
+    const std::string domain = schema->onnx_domain[0] == '\0' ? "ai.onnx" : schema->onnx_domain;
+    EXPECT_EQ(rk_op_find((domain + '.' + schema->onnx_name).c_str()), schema);
+    EXPECT_STREQ(rk_op_find(schema->onnx_name)->onnx_name, schema->onnx_name);
+  }
+  EXPECT_STREQ(rk_op_find("RotaryEmbedding")->name, "rotary_embedding");
+  for (const char* name : {"", ".", ".IsNaN", "com.microsoft.IsNaN", "ai.onnx.is_nan", "isnan"}) {
+    EXPECT_EQ(rk_op_find(name), nullptr) << name;
+  }
+  Host<float> x{kFloat, {2}, {3, -3}};
+  Host<float> scale{kFloat, {}, {2}};
+  ASSERT_EQ(run("RMSNormalization", {x.get(), scale.get()}, {{.name = "epsilon"}}, x.get()), RK_OK);
+  EXPECT_EQ(x.values, (std::vector{2.0F, -2.0F}));
+}
+
 TEST(Operators, NameWhatTheyDoNotKnow) {
   Host<float> x{kFloat, {1}, {1}};
   const rk_attribute flag{.name = "detect_positive"};

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 #include <cstring>
+#include <string_view>
 
 #include "core/error.h"
 #include "ops/named/call.h"
@@ -31,6 +32,20 @@ constexpr std::array kOperators = {
     &kIsNan,
 };
 
+// "Name" or "domain.Name". Where two domains share a name, the standard one is listed first.
+const Operator* find_in_onnx(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  const bool bare = dot == std::string_view::npos;
+  for (const Operator* op : kOperators) {
+    const rk_op_schema& schema = op->schema;
+    if (schema.onnx_name == nullptr || name.substr(bare ? 0 : dot + 1) != schema.onnx_name)
+      continue;
+    const char* domain = schema.onnx_domain[0] == '\0' ? "ai.onnx" : schema.onnx_domain;
+    if (bare || name.substr(0, dot) == domain) return op;
+  }
+  return nullptr;
+}
+
 const Operator* find(const char* name) {
   if (name == nullptr) return nullptr;
   // A caller that passes a schema's own name pays for no comparison of text.
@@ -40,7 +55,7 @@ const Operator* find(const char* name) {
   for (const Operator* op : kOperators) {
     if (std::strcmp(op->schema.name, name) == 0) return op;
   }
-  return nullptr;
+  return find_in_onnx(name);
 }
 
 // Calls body(op), and names the operator in any message.

@@ -70,9 +70,7 @@ def test_libraries_export_their_api_alone():
         return {line.split()[-1] for line in listing.splitlines()}
 
     headers = "".join(header.read_text() for header in PACKAGE.glob("include/ropekit/*.h"))
-    assert exported(LIBRARY) == set(
-        re.findall(r"RK_API [^(]*\b(rk_\w+)\(", headers)
-    )
+    assert exported(LIBRARY) == set(re.findall(r"RK_API [^(]*\b(rk_\w+)\(", headers))
     others = PACKAGE.rglob("*.so")
     assert set().union(*map(exported, others)) == {"PyInit__native", "RegisterCustomOps"}
 

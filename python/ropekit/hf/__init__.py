@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from types import MethodType
@@ -20,6 +22,7 @@ from ropekit.hf._sites import Follow
 
 __all__ = ["Entry", "Report", "patch", "unpatch"]
 
+_DECODE = "ropekit.hf._decode"  # imported on demand, since it needs transformers
 _DISPLACED = "something else has replaced its forward"
 
 
@@ -118,11 +121,14 @@ class _Patcher:
             self.forwards[module] = function
 
 
-def patch(model: nn.Module) -> Report:
+def patch(model: nn.Module, *, graphs: bool = True) -> Report:
     """Fuses the model's RMS norms, rotations, residual adds and cache appends, and says so.
 
     A call is replaced only while it is proven to compute what ropekit does. Only this model
     changes, and not its parameters. Patching twice is the same as patching once.
+
+    Args:
+        graphs: let transformers' `generate` replay its decode step as a CUDA graph on a GPU.
     """
     unpatch(model)
     patcher = _Patcher()
@@ -143,6 +149,10 @@ def patch(model: nn.Module) -> Report:
         if module in patcher.forwards:
             _modules.install(module, patcher.forwards[module])
             report._patched.append((path, weakref.ref(module)))
+        if graphs and hasattr(type(module), "_get_stopping_criteria"):  # transformers' `generate`
+            site = Site("decode step", "generate took eager steps", patcher.journal)
+            importlib.import_module(_DECODE).install(module, site)
+            report._sites.append((path, type(module), site))
     return report
 
 
@@ -152,3 +162,5 @@ def unpatch(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
         _modules.uninstall(module)
+        if _DECODE in sys.modules:
+            sys.modules[_DECODE].PLANS.pop(module, None)

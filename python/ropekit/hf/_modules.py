@@ -23,6 +23,8 @@ _LIBRARIES = "torch.", "transformers.", "peft.", "bitsandbytes.", "torchao."
 _FORWARD, _FORWARD_PRE, _BACKWARD, _BACKWARD_PRE = (
     getattr(nn.modules.module, f"_global{name}") for name in HOOKS
 )
+GENERATE = "generate", "_get_stopping_criteria", "__call__"  # the methods that replay decode steps
+_HELPERS = {"__deepcopy__", "_call_impl", *GENERATE}
 MARK = "_ropekit_forward"  # the attribute that holds the forward which was installed
 
 
@@ -153,7 +155,7 @@ def _is_patch(state: dict[str, Any], name: str, value: Any) -> bool:
 
 
 def _is_helper(name: str, value: Any) -> bool:
-    return name in ("__deepcopy__", "_call_impl") and getattr(value, "__module__", "") == __name__
+    return name in _HELPERS and home(value).startswith("ropekit.hf.")
 
 
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> Any:
@@ -163,6 +165,8 @@ def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> Any:
         twin = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
     if MARK in vars(module) and not displaced(module):
         install(twin, vars(module)[MARK].__func__)
+    ours = (name for name in GENERATE if _is_helper(name, vars(module).get(name)))
+    add_helpers(twin, {name: vars(module)[name].__func__ for name in ours})
     return twin
 
 
@@ -175,6 +179,14 @@ def _call_restored(module: nn.Module, /, *arguments: Any, **keywords: Any) -> An
     return type(module)._call_impl(module, *arguments, **keywords)
 
 
+def add_helpers(module: nn.Module, functions: dict[str, Any]) -> None:
+    """Gives the module these methods, which only its deep copies inherit."""
+    if functions and type(vars(module)) is not _Attributes:
+        module.__dict__ = _Attributes(vars(module))
+    for name, function in (functions and functions | {"__deepcopy__": _deepcopy}).items():
+        vars(module)[name] = MethodType(function, module)
+
+
 def install(module: nn.Module, forward: Callable[..., Any]) -> None:
     state = module.__dict__ = _Attributes(vars(module))
     state[_slot(module)] = state[MARK] = MethodType(forward, module)
@@ -184,7 +196,7 @@ def install(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 
 def uninstall(module: nn.Module) -> None:
-    if MARK in vars(module):
+    if MARK in vars(module) or type(vars(module)) is _Attributes:
         if _slot(module) != "forward" and installed(module):
             vars(module)[_slot(module)] = MethodType(type(module).forward, module)
         module.__dict__ = vars(module).copy()

@@ -11,7 +11,7 @@ from torch import nn
 
 from ropekit.hf import _modules
 
-Kind = Literal["rotation", "norm", "residual add", "cache append"]
+Kind = Literal["rotation", "norm", "residual add", "cache append", "decode step"]
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,161 @@
+"""All that a model's step may depend on apart from its tensors' contents, to compare by value."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from transformers import GenerationConfig
+
+from ropekit.hf import _modules
+from ropekit.hf._decode.program import Eager
+from ropekit.hf._modules import home
+
+PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+_BOOKKEEPING = {name for name in vars(nn.Module()) if "hook" in name or "persistent" in name}
+# transformers leaves these hooks in place. One collects outputs, and one asks for a gradient.
+_IDLE_HOOKS = "transformers.utils.output_capturing", "transformers.modeling_utils"
+_DEEPEST, _LONGEST = 5, 1024  # a model may hold a tokenizer or a trainer, which no step reads
+
+
+@functools.cache
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names(each))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _require_plain_call(module: nn.Module) -> None:
+    state, kind = vars(module), type(module).__name__
+    for hooks in state["_forward_hooks"], state["_forward_pre_hooks"]:
+        if hooks and not all(home(hook) in _IDLE_HOOKS for hook in hooks.values()):
+            raise Eager(f"a {kind} has a hook")
+    if "_hf_hook" in state:
+        raise Eager("accelerate moves the model's tensors between devices")
+    if state.get("_compiled_call_impl") or not (
+        _modules.installed(module)
+        or _modules.has_own_forward(module)
+        or home(state["forward"]) == "accelerate.utils.operations"  # autocast
+    ):
+        raise Eager(f"the forward of a {kind} is wrapped or compiled")
+
+
+class Snapshot:
+    """A program holds for any snapshot with equal `facts`, which keep no tensor or module alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+            raise Eager("all modules have a hook")
+        matmul = torch.backends.cuda.matmul
+        self.facts: list[Any] = [
+            matmul.fp32_precision,
+            matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_reduced_precision_reduction,
+        ]
+        self.tensors: list[Tensor] = []
+        self.names: list[str] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._storages: dict[int, int] = {}
+        self._add(model, "", 0)
+
+    def _is_new(self, value: Any) -> bool:
+        count = len(self._seen)
+        number = self._seen.setdefault(id(value), (count, value))[0]
+        self.facts.append(number)
+        return number == count
+
+    def _items(self, items: Any, depth: int) -> None:
+        for name, value in list(items):  # another thread may be running the model
+            if type(value) in PLAIN:
+                self.facts += name, value
+            elif name not in _BOOKKEEPING:
+                self.facts.append(name)
+                self._add(value, name, depth)
+
+    def _add(self, value: Any, name: Any, depth: int) -> None:
+        kind = type(value)
+        self.facts.append(kind)
+        if kind in PLAIN or kind is ModuleType or isinstance(value, type):
+            self.facts.append(value)
+        elif kind is MethodType:
+            self.facts.append(value.__func__)
+        elif isinstance(value, dict | list | tuple | set | frozenset):
+            self.facts.append(len(value))
+            if value and len(value) <= _LONGEST and depth < _DEEPEST:
+                is_named = isinstance(value, dict) and all(type(key) in PLAIN for key in value)
+                self._items(value.items() if is_named else enumerate(value), depth + 1)
+        elif isinstance(value, GenerationConfig) or not self._is_new(value):
+            pass
+        elif isinstance(value, nn.Module):
+            _require_plain_call(value)
+            if self._is_new(kind):
+                self._function(kind.forward, kind)
+            self._items(vars(value).items(), 0)
+        elif isinstance(value, Tensor):
+            self._tensor(value, str(name))
+            self._items(vars(value).items(), depth + 1)
+        elif kind is FunctionType:
+            self._function(value, None)
+        elif kind is functools.partial:
+            self._add((value.func, value.args, value.keywords), name, depth)
+        elif (
+            depth < _DEEPEST
+            and hasattr(value, "__dict__")
+            and (kind is SimpleNamespace or kind.__module__ not in sys.stdlib_module_names)
+        ):
+            self._items(vars(value).items(), depth + 1)
+        else:
+            self.facts.append(id(value))
+
+    def _tensor(self, x: Tensor, name: str) -> None:
+        self.facts += x.dtype, x.shape, x.device
+        if x.layout is torch.strided and not is_traceable_wrapper_subclass(x):
+            first = self._storages.setdefault(x.untyped_storage()._cdata, len(self.tensors))
+            self.facts += x.stride(), x.storage_offset(), first
+            self.tensors.append(x)
+            self.names.append(name)
+
+    def _function(self, function: Any, owner: type | None) -> None:
+        """The function, and what it may read from its closure, its file and its class."""
+        function = function.fget if type(function) is property else function
+        if type(function) is not FunctionType or not self._is_new(function.__code__):
+            self._closure(function, owner)
+            return
+        self._closure(function, owner)
+        if home(function).startswith(("transformers.utils.", "torch.nn.modules.module")):
+            return
+        names, scope = _names(function.__code__), function.__globals__
+        scopes = [scope]
+        for each in scopes:
+            for name in filter(each.__contains__, names):
+                value = each[name]
+                if isinstance(value, ModuleType):
+                    if not any(vars(value) is known for known in scopes):
+                        scopes.append(vars(value))
+                elif getattr(value, "__globals__", scope) is scope and each is scope:
+                    self._add(value, name, 2)
+                else:
+                    self.facts.append(value if type(value) in PLAIN else id(value))
+        for base in owner.__mro__[:-2] if owner else ():
+            for name in filter(vars(base).__contains__, names):
+                member = vars(base)[name]
+                if type(member) not in (FunctionType, property):
+                    self._add(member, name, 2)
+                elif self._is_new(member):
+                    self._function(member, owner)
+
+    def _closure(self, function: Any, owner: type | None) -> None:
+        self.facts.append(function if type(function) is FunctionType else id(function))
+        for cell in getattr(function, "__closure__", None) or ():
+            try:
+                value = cell.cell_contents
+            except ValueError:  # the variable is not set
+                continue
+            if type(value) is not FunctionType:
+                self._add(value, "", 2)
+            elif self._is_new(value):
+                self._function(value, owner)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from ropekit.hf._decode import attention
 from tests.decode import models
 from tests.decode.models import FAMILIES, Pair, assert_same, cache_of, generate, prompt
 from tests.hf import families
@@ -53,6 +54,22 @@ def test_bf16_is_no_further_from_fp32_than_stock(family, device):
     )
     assert not pair.reasons
     assert (ours - truth).norm() < 1.1 * (stock - truth).norm()
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+@pytest.mark.parametrize("cudnn", [True, False])
+def test_each_attention_kernel(kv_heads, cudnn, device, monkeypatch):
+    if not cudnn:
+        monkeypatch.setattr(attention, "_has_cudnn", lambda *_: False)
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(3, 4, 1, 64, generator=generator).to(device, torch.float16)
+    k, v = torch.randn(2, 3, kv_heads, 768, 64, generator=generator).to(q)
+    start, count = torch.tensor([[0, 200, 3], [1, 312, 130]], device=device)
+    actual = attention.attend(q, k, v, attention.Span(start, count, 512, k), 0.2, None)
+    for row, (first, end) in enumerate(zip(start, start + count, strict=True)):
+        keys, values = (x[row, :, first:end].repeat_interleave(4 // kv_heads, 0) for x in (k, v))
+        expected = (0.2 * q[row].double() @ keys.double().mT).softmax(-1) @ values.double()
+        assert_close(actual[row, 0].double(), expected[:, 0], rtol=0, atol=2e-3)
 
 
 def test_the_returned_cache_is_transformers_own(device):

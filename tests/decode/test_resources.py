@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import ropekit as rk
-from ropekit.hf._decode import graph, plans, program, replay
-from tests.decode.models import Pair, assert_same, generate, prompt
+from ropekit.hf._decode import graph, plans, program, replay, store
+from tests.decode.models import Pair, assert_same, build, generate, prompt
 
 
 @pytest.fixture
@@ -42,10 +42,22 @@ def test_the_cache_grows_with_the_tokens(family, device):
         assert pair.plans.seats[0].store.capacity == capacity
 
 
+@pytest.fixture
+def _no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collections")
 def test_a_large_cache_is_not_kept(pair, monkeypatch):
+    stores, load = [], store.Store.load
     monkeypatch.setattr(replay, "_LEAST_SPARE", 0)
+    monkeypatch.setattr(
+        store.Store, "load", lambda x, *rest: stores.append(weakref.ref(x)) or load(x, *rest)
+    )
     pair.check(prompt(pair.device, [60, 40, 9]))
-    assert not pair.plans.seats
+    assert [each() for each in stores] == [None]
 
 
 def test_what_is_kept_is_bounded_and_unpatch_frees_it(pair, monkeypatch):
@@ -55,16 +67,15 @@ def test_what_is_kept_is_bounded_and_unpatch_frees_it(pair, monkeypatch):
     buffers = [weakref.ref(seat.store.buffers[0][0]) for seat in pair.plans.seats]
     assert len(buffers) == 2
     rk.hf.unpatch(pair.model)
-    gc.collect()
     assert all(each() is None for each in buffers)
     assert vars(pair.model).keys() == vars(pair.stock).keys()
 
 
+@pytest.mark.usefixtures("_no_collections")
 def test_no_weight_is_kept_alive(pair):
     pair.check()
     weight = weakref.ref(pair.model.lm_head.weight)
     pair.model.lm_head.weight = None
-    gc.collect()
     assert weight() is None
 
 
@@ -92,6 +103,17 @@ def test_threads_generate_at_once(pair):
         found = list(pool.map(lambda x: run(pair.model, x, logits_processor=[meet]), range(3)))
     assert [x.tolist() for x in found] == [run(pair.stock, seed).tolist() for seed in range(3)]
     assert not pair.reasons
+
+
+def test_a_graph_outlives_the_thread_that_captured_it(device, captures):
+    pair = Pair(build("gemma2", attn_logit_softcapping=None).bfloat16(), device)
+    results = []
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(generate, pair.model, prompt(device)).result())
+    assert not pair.reasons
+    assert len(captures) == 1 or device == "cpu"
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("length", [9, 252], ids=["first", "after growth"])

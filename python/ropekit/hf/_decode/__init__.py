@@ -83,7 +83,7 @@ def install(module: nn.Module, site: Site) -> None:
             or not kind.generate.__module__.startswith("transformers.generation.")
         )
         plans = PLANS.setdefault(model, Plans())
-        call.session = Session(model, plans, site, generation_config.max_length, shows_cache)
+        call.session = Session(model, plans, site, criteria, shows_cache)
         criteria = Criteria(criteria)
         criteria.on_token = call.session.on_token
         return criteria

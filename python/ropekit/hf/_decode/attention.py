@@ -6,7 +6,11 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import scaled_dot_product_attention as _sdpa
+
+_CUDNN = SDPBackend.CUDNN_ATTENTION.value
+_WORTH_COMPILING = 32  # slots. cuDNN takes half a second for a kernel, which a trace can do without
 
 
 class Span:
@@ -19,11 +23,13 @@ class Span:
 
     @functools.cached_property
     def bias(self) -> Tensor:
-        slots = torch.arange(self.bound, device=self.keys.device)[None]
-        slots = slots if self.start is None else slots - self.start[:, None]
-        hidden = (slots < 0) | (slots >= self.count[:, None])
-        bias = self.keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return bias[:, None, None]
+        """0 for a slot that is seen, and -inf for the others."""
+        slots = torch.arange(self.bound, device=self.keys.device)
+        if self.start is None:
+            seen = slots < self.count[:, None]
+        else:
+            seen = (slots >= self.start[:, None]) & (slots < (self.start + self.count)[:, None])
+        return torch.log(seen, out=self.keys.new_empty(seen.shape))[:, None, None]
 
     @functools.cached_property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,6 +41,14 @@ class Span:
             firsts[:-1].view(batch, heads).add_(self.start[:, None])
         counts = numbers.new_empty(batch, heads).copy_(self.count[:, None])
         return numbers, firsts, counts.view(-1)
+
+
+def _has_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether torch would pick cuDNN, which is the fastest where it does."""
+    if not q.is_cuda or k.shape[2] < _WORTH_COMPILING:
+        return False
+    bias = q.new_empty(len(q), 1, 1, k.shape[2])
+    return torch._fused_sdp_choice(q, k, v, bias, enable_gqa=True) == _CUDNN
 
 
 def _has_flash(k: Tensor, v: Tensor) -> bool:
@@ -67,13 +81,14 @@ def attend(
 ) -> Tensor:
     """q is `[batch, heads, 1, width]`, and the result `[batch, 1, heads, width]`."""
     batch, heads, _, width = q.shape
-    q = q.reshape(batch, k.shape[1], -1, width)  # a KV head's queries stand in for tokens
-    if softcap is None and _has_flash(k, v):
-        result = _flash(q, k, v, span, scale)
+    grouped = q.reshape(batch, k.shape[1], -1, width)  # a KV head's queries stand in for tokens
+    keys, values = k[:, :, : span.bound], v[:, :, : span.bound]
+    if softcap is not None:
+        result = capped(grouped, keys, values, span.bias, scale, softcap)
+    elif _has_cudnn(q, keys, values):
+        result = _sdpa(q, keys, values, span.bias, scale=scale, enable_gqa=True)
+    elif _has_flash(k, v):
+        result = _flash(grouped, k, v, span, scale)
     else:
-        k, v = k[:, :, : span.bound], v[:, :, : span.bound]
-        if softcap is None:
-            result = functional.scaled_dot_product_attention(q, k, v, span.bias, scale=scale)
-        else:
-            result = capped(q, k, v, span.bias, scale, softcap)
+        result = _sdpa(grouped, keys, values, span.bias, scale=scale)
     return result.contiguous().view(batch, 1, heads, -1)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ropekit import _native
 from ropekit._torch.arguments import NO_NORM
@@ -32,6 +33,11 @@ def _rows(ref: Ref | None, first: int, count: int) -> Ref | None:
         return None
     offset = ref.offset + first * ref.stride[0]
     return dataclasses.replace(ref, shape=(count, *ref.shape[1:]), offset=offset)
+
+
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    """Spares the step cuBLAS, which would keep a workspace of up to 32 MiB for its stream."""
+    return torch.mul(a, b, out=a.new_empty(*a.shape[:2], b.shape[2]))
 
 
 class _Fuser:
@@ -85,8 +91,10 @@ class _Fuser:
         return matrix is not None and matrix.stride[0] == matrix.shape[2]
 
     def unit(self, node: Node) -> list[Node] | None:
-        """Most rotary tables are scaled by 1."""
+        """Most rotary tables are scaled by 1, and some get their angles from a product over 1."""
         a = node.args
+        if node.op is aten.bmm.default and a["self"].shape[2] == 1:
+            return [Node(outer, {"a": a["self"], "b": a["mat2"]}, node.results)]
         if node.op is aten.mul.Tensor and a["other"] == 1 and not node.makes() & self.changed:
             made: Any = node.results[0]
             if made.layout() == a["self"].layout():

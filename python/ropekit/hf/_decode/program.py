@@ -69,7 +69,7 @@ class Constant:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return [function(each) for each in value]
     return function(value)
 
@@ -123,12 +123,10 @@ class Program:
                 return value.within(bases[value.storage])
             if kind is Part:
                 return getattr(store, value.name)(*value.arguments)
-            if kind is list:
-                return list(map(bind, value))
             return value.value if kind is Constant else value
 
         for node, done in zip(self.nodes, self._last_reads, strict=True):
-            results = node.op(**{name: bind(value) for name, value in node.args.items()})
+            results = node.op(**{name: mapped(bind, x) for name, x in node.args.items()})
             for ref, result in zip(node.results, flat([results], Tensor), strict=True):
                 if ref is not None:
                     if Ref.of(None, result).layout() != ref.layout():

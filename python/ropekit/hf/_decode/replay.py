@@ -108,14 +108,18 @@ class Replay:
         assert self.graph is not None
         self.outputs = self.graph()
 
-    def check(self, inputs: Inputs) -> None:
-        """Raises unless the launched step is the one that `generate` now asks for."""
-        given = inputs.given()
+    def check(self, inputs: Inputs, is_regular: bool) -> None:
+        """Raises unless the launched step is the one that `generate` now asks for.
+
+        Comparing values does not wait for the step, but costs the host a fifth of a small model's.
+        Inputs that are regular by construction are spared it from the third step on.
+        """
+        given = None if is_regular and self.length > self.inputs.length + 1 else inputs.given()
         if not (
             self.outputs is not None
             and inputs.cache is self.inputs.cache
             and inputs.signature == self.inputs.signature
-            and torch.equal(given, self.seat.state[: len(given)])  # does not wait for the step
+            and (given is None or torch.equal(given, self.seat.state[: len(given)]))
         ):
             raise Eager("a step's inputs do not follow from the last one's")
 

@@ -7,10 +7,11 @@ calls the model, it gets that step's outputs if its inputs are the ones that wer
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer
 
@@ -19,6 +20,7 @@ from ropekit.hf._decode.inputs import Inputs
 from ropekit.hf._decode.plans import Plans, reason_of
 from ropekit.hf._decode.program import Eager
 from ropekit.hf._decode.replay import Replay
+from ropekit.hf._modules import home
 from ropekit.hf._report import Site
 
 
@@ -57,10 +59,17 @@ class _Away(DynamicLayer):
 
 class Session:
     def __init__(
-        self, model: nn.Module, plans: Plans, site: Site, max_length: int, shows_cache: bool
+        self, model: Any, plans: Plans, site: Site, criteria: Any, shows_cache: bool
     ) -> None:
-        self.model, self.plans, self.site = model, plans, site
-        self.max_length, self.shows_cache = max_length, shows_cache
+        self.model, self.plans, self.site, self.shows_cache = model, plans, site, shows_cache
+        self.max_length = criteria.max_length or math.inf
+        # Only these can make a step's inputs anything but the last token at the next position.
+        makers = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
+        self.is_regular = all(
+            home(each).startswith("transformers.")
+            and each.__module__.startswith("transformers.generation.")
+            for each in (*makers, *(type(rule).__call__ for rule in criteria))
+        )
         self.replay: Replay | None = None
         self.has_token = self.is_over = False
 
@@ -81,7 +90,7 @@ class Session:
         try:
             inputs = Inputs(arguments)
             if self.replay:
-                self.replay.check(inputs)
+                self.replay.check(inputs, self.is_regular)
             else:
                 self._start(inputs)
         except Exception as error:

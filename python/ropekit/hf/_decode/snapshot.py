@@ -17,9 +17,10 @@ from ropekit.hf._decode.program import Eager
 from ropekit.hf._modules import home
 
 PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
-_BOOKKEEPING = {name for name in vars(nn.Module()) if "hook" in name or "persistent" in name}
+_BOOKKEEPING = {*vars(nn.Module()), _modules.MARK, "__deepcopy__"} - {"training"}
 # transformers leaves these hooks in place. One collects outputs, and one asks for a gradient.
 _IDLE_HOOKS = "transformers.utils.output_capturing", "transformers.modeling_utils"
+_WRAPPERS = {"forward", "_hf_hook", "_compiled_call_impl"}
 _DEEPEST, _LONGEST = 5, 1024  # a model may hold a tokenizer or a trainer, which no step reads
 
 
@@ -58,13 +59,13 @@ class Snapshot:
         ]
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, int] = {}  # by identity, which holds as long as the model does
         self._storages: dict[int, int] = {}
         self._add(model, "", 0)
 
     def _is_new(self, value: Any) -> bool:
         count = len(self._seen)
-        number = self._seen.setdefault(id(value), (count, value))[0]
+        number = self._seen.setdefault(id(value), count)
         self.facts.append(number)
         return number == count
 
@@ -72,7 +73,7 @@ class Snapshot:
         for name, value in list(items):  # another thread may be running the model
             if type(value) in PLAIN:
                 self.facts += name, value
-            elif name not in _BOOKKEEPING:
+            else:
                 self.facts.append(name)
                 self._add(value, name, depth)
 
@@ -88,16 +89,12 @@ class Snapshot:
             if value and len(value) <= _LONGEST and depth < _DEEPEST:
                 is_named = isinstance(value, dict) and all(type(key) in PLAIN for key in value)
                 self._items(value.items() if is_named else enumerate(value), depth + 1)
-        elif isinstance(value, GenerationConfig) or not self._is_new(value):
-            pass
         elif isinstance(value, nn.Module):
-            _require_plain_call(value)
-            if self._is_new(kind):
-                self._function(kind.forward, kind)
-            self._items(vars(value).items(), 0)
+            self._module(value)
         elif isinstance(value, Tensor):
             self._tensor(value, str(name))
-            self._items(vars(value).items(), depth + 1)
+        elif issubclass(kind, GenerationConfig) or not self._is_new(value):
+            pass
         elif kind is FunctionType:
             self._function(value, None)
         elif kind is functools.partial:
@@ -111,9 +108,38 @@ class Snapshot:
         else:
             self.facts.append(id(value))
 
+    def _module(self, module: nn.Module) -> None:
+        """Every call of `generate` comes here for every module, so it goes round `_add`."""
+        if not self._is_new(module):
+            return
+        state, kind = vars(module), type(module)
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or not _WRAPPERS.isdisjoint(dict.keys(state))
+        ):
+            _require_plain_call(module)
+        if self._is_new(kind):
+            self._function(kind.forward, kind)
+        self._items([each for each in dict.items(state) if each[0] not in _BOOKKEEPING], 0)
+        for name, x in (*state["_parameters"].items(), *state["_buffers"].items()):
+            self.facts += name, type(x)
+            if x is not None:
+                self._tensor(x, name)
+        for name, child in state["_modules"].items():
+            self.facts += name, type(child)
+            if child is not None:
+                self._module(child)
+
     def _tensor(self, x: Tensor, name: str) -> None:
+        if not self._is_new(x):
+            return
         self.facts += x.dtype, x.shape, x.device
-        if x.layout is torch.strided and not is_traceable_wrapper_subclass(x):
+        if x.__dict__:  # quantised weights keep their scales there
+            self._items(vars(x).items(), 1)
+        if x.layout is torch.strided and (
+            type(x) is nn.Parameter or not is_traceable_wrapper_subclass(x)
+        ):
             first = self._storages.setdefault(x.untyped_storage()._cdata, len(self.tensors))
             self.facts += x.stride(), x.storage_offset(), first
             self.tensors.append(x)

@@ -118,7 +118,7 @@ class _Step:
         self.cache = DynamicCache()
         self.cache.layers = [_Length(length, layer.ring is not None) for layer in layers]
         # The patcher leaves a plain function alone, and calls it with the rotated keys.
-        vars(self.cache)["update"] = lambda *args, **kw: self.update(*args, **kw)
+        vars(self.cache)["update"] = _update
         self.access = self.new_access()
         self.padding = None
         if inputs.mask is not None:
@@ -203,7 +203,7 @@ class _Step:
             attend, (), q=q, k=k, v=v, span=span, scale=kw["scaling"], softcap=softcap
         ), None
 
-    def run(self, twin: nn.Module) -> Program:
+    def run(self, twin: nn.Module) -> tuple[Program, Any]:
         arguments = self.inputs.options | self.arguments | {self.inputs.cache_name: self.cache}
         if self.padding is not None:
             arguments["attention_mask"] = self.padding
@@ -211,11 +211,11 @@ class _Step:
         torch.set_autocast_cache_enabled(False)  # its copies of weights end with the autocast
         try:
             with self.recorder:
-                self.outputs = twin(**arguments)
+                results = twin(**arguments)
         finally:
             _thread.step = None
             torch.set_autocast_cache_enabled(cached)
-        outputs = {name: x for name, x in self.outputs.items() if x is not self.cache}
+        outputs = {name: x for name, x in results.items() if x is not self.cache}
         for name, x in outputs.items():
             if type(x) is not Tensor:
                 raise Eager(f"a step returns {name}")
@@ -226,7 +226,7 @@ class _Step:
                 raise Eager(f"a step reads {storage}")
         if len(self.stored) < len(self.layers):
             raise Eager("a step leaves a layer of the cache out")
-        return program
+        return program, results
 
 
 def trace(
@@ -235,21 +235,31 @@ def trace(
     """The step's program and the class of its outputs. It changes neither model nor cache."""
     ALL_ATTENTION_FUNCTIONS.register(_NAME, _attention)
     masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.register(_NAME, _mask)
-    twin = _twin(model, {})
-    before = Snapshot(twin)
-    program = _Step(snapshot, inputs, layers, 0).run(twin)
-    after = Snapshot(twin)
-    if before.facts != after.facts or [*map(id, before.tensors)] != [*map(id, after.tensors)]:
-        raise Eager("a step changes Python state")
-    second = _Step(snapshot, inputs, layers, 1)
-    again = second.run(twin)
+    made: dict[int, Any] = {}
+    twin = _twin(model, made)
+    try:
+        before = Snapshot(twin)
+        program = _Step(snapshot, inputs, layers, 0).run(twin)[0]
+        after = Snapshot(twin)
+        if before.facts != after.facts or [*map(id, before.tensors)] != [*map(id, after.tensors)]:
+            raise Eager("a step changes Python state")
+        second = _Step(snapshot, inputs, layers, 1)
+        again, outputs = second.run(twin)
+    finally:
+        for each in made.values():  # its cycles would hold the weights until a collection
+            if isinstance(each, nn.Module):
+                vars(each).clear()
     if (program.nodes, program.outputs) != (again.nodes, again.outputs):
         raise Eager("two steps call different operators")
     with second.unrecorded():
         logits = program.run(second.state, snapshot.tensors, second.new_access())["logits"]
-    if not torch.equal(logits, second.outputs.logits):
+    if not torch.equal(logits, outputs.logits):
         raise Eager("a replay gives other logits, as when a kernel is not a torch operator")
-    return program, type(second.outputs)
+    return program, type(outputs)
+
+
+def _update(*arguments: Any, **keywords: Any) -> Any:
+    return _thread.step.update(*arguments, **keywords)
 
 
 def _attention(*arguments: Any, **keywords: Any) -> Any:

@@ -108,6 +108,6 @@ class Pair:
         if eager:
             assert any(eager in reason for reason in self.reasons), self.reasons
         else:
-            assert not self.reasons
+            assert not self.reasons, self.reasons
             assert any(entry.kind == "decode step" for entry in self.report.replaced)
         return actual, expected

@@ -2,15 +2,19 @@
 
 import functools
 import sys
+import threading
+from contextvars import ContextVar
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from tests.decode import models
-from tests.decode.models import Pair
+from tests.decode.models import Pair, assert_same, generate, prompt
 
 SCALE = 1.0
+LOCAL, VARIABLE = threading.local(), ContextVar("scale", default=1.0)
 
 
 class Extra(nn.Module):
@@ -53,6 +57,59 @@ def test_a_change_between_calls(pair, change, traces):
         CHANGES[change](model)
     pair.check()
     assert len(traces) == (1 if change in ("in place", "data", "buffer") else 2)
+
+
+@pytest.mark.parametrize("kind", ["logits_processor", "stopping_criteria"])
+@pytest.mark.parametrize("change", ["hook", "data", "parameter", "module", "attribute", "buffer"])
+def test_a_change_between_steps(pair, change, kind):
+    hook = {"hook": lambda model: mlp(model).register_forward_hook(lambda _, __, y: -y)}
+    results = []
+    for model in pair:
+
+        def callback(ids, scores, model=model):
+            if ids.shape[1] == 12:
+                (CHANGES | hook)[change](model)
+            return scores if kind == "logits_processor" else ids[:, 0] < 0
+
+        results.append(generate(model, prompt(pair.device), **{kind: [callback]}))
+    assert_same(*results)
+    assert pair.reasons == ["the model changes between steps"]
+
+
+def test_values_that_python_keeps_out_of_sight(device):
+    def scaled(self, x):
+        return x * float(self.count) * float(self.array[0]) * LOCAL.scale * VARIABLE.get()
+
+    pair, LOCAL.scale = with_extra(scaled, device), 1.0
+    extras = [model.model.layers[0].mlp for model in pair]
+    for extra in extras:
+        extra.array = np.ones(1)
+    for value in 1, 2, 3:  # the third may well have the first's address
+        for extra in extras:
+            extra.count = np.float32(value)
+        pair.check(max_new_tokens=2)
+    for extra in extras:
+        extra.array[0] = 0.5
+    pair.check(max_new_tokens=2)
+    LOCAL.scale = -1.0
+    pair.check(max_new_tokens=2)
+    token = VARIABLE.set(0.25)
+    pair.check(max_new_tokens=2)
+    VARIABLE.reset(token)
+
+
+def test_a_branch_on_the_length(pair):
+    for model in pair:
+
+        class Late(type(model.model)):
+            def forward(self, attention_mask, **options):
+                outputs = super().forward(attention_mask=attention_mask, **options)
+                if attention_mask.shape[1] > 14:
+                    outputs.last_hidden_state = -outputs.last_hidden_state
+                return outputs
+
+        model.model.__class__ = Late
+    pair.check(prompt(pair.device, [9, 4]), eager="different operators")
 
 
 def test_changed_code_and_globals(device, monkeypatch):

@@ -85,6 +85,13 @@ def test_a_window_over_a_cache_that_keeps_everything(device):
     assert not pair.reasons
 
 
+def test_learned_positions_up_to_their_last(device):
+    config = transformers.GPT2Config(vocab_size=96, n_positions=10, n_embd=32, n_layer=1, n_head=2)
+    torch.manual_seed(0)
+    pair = Pair(transformers.GPT2LMHeadModel(config).eval(), device)
+    pair.check(prompt(device, [9, 4]), max_new_tokens=2, pad_token_id=0)
+
+
 def test_a_large_batch_takes_torchs_products(pair):
     pair.check(prompt(pair.device, [5, 4] * 9))
     made = calls(pair)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 from transformers import Cache
-from transformers.generation import GenerationMode
+from transformers.generation.configuration_utils import GenerationMode
 
 from ropekit.hf import _lazy, _modules
 from ropekit.hf._decode.plans import Plans
@@ -19,6 +19,9 @@ from ropekit.hf._report import Site
 
 DEVICES = {"cuda"}  # tests add the CPU, where all but the capture is the same
 PLANS: weakref.WeakKeyDictionary[nn.Module, Plans] = weakref.WeakKeyDictionary()
+# The arguments of `generate` that run the caller's code between steps, by name and by place.
+_CALLBACKS: set[Any] = {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+_CALLBACKS |= {"streamer", *range(2, 8)}
 _thread = threading.local()
 
 
@@ -82,8 +85,9 @@ def install(module: nn.Module, site: Site) -> None:
             or any(isinstance(x, Cache) for x in call.arguments.values())
             or not kind.generate.__module__.startswith("transformers.generation.")
         )
+        calls_back = any(name in _CALLBACKS and x is not None for name, x in call.arguments.items())
         plans = PLANS.setdefault(model, Plans())
-        call.session = Session(model, plans, site, criteria, shows_cache)
+        call.session = Session(model, plans, site, criteria, shows_cache, calls_back)
         criteria = Criteria(criteria)
         criteria.on_token = call.session.on_token
         return criteria

@@ -33,7 +33,7 @@ def _ordinary(device: torch.device, casts: bool = False) -> Iterator[None]:
 
 
 class Replay:
-    def __init__(self, model: nn.Module, plans: Plans, inputs: Inputs) -> None:
+    def __init__(self, model: nn.Module, plans: Plans, inputs: Inputs, watches: bool) -> None:
         self.plans, self.inputs = plans, inputs
         self.sources = inputs.cache.layers
         self.length, self.mask = inputs.length, inputs.real()[:, :-1]  # of the accepted tokens
@@ -46,6 +46,7 @@ class Replay:
             self.seat.lane.join()
             self.seat.state.copy_(state)
         self.tensors = snapshot.tensors
+        self.is_unchanged = snapshot.watch() if watches else lambda: True
         # Holding the storages keeps a graph's addresses valid, whatever a callback does.
         self.storages = [self.tensors[x.place].untyped_storage() for x in self.plan.program.leaves]
         addresses = [each.data_ptr() for each in self.storages]
@@ -122,6 +123,8 @@ class Replay:
             and (given is None or torch.equal(given, self.seat.state[: len(given)]))
         ):
             raise Eager("a step's inputs do not follow from the last one's")
+        if not self.is_unchanged():
+            raise Eager("the model changes between steps")
 
     def accept(self) -> Any:
         assert self.outputs is not None

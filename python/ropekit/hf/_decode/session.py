@@ -59,9 +59,16 @@ class _Away(DynamicLayer):
 
 class Session:
     def __init__(
-        self, model: Any, plans: Plans, site: Site, criteria: Any, shows_cache: bool
+        self,
+        model: Any,
+        plans: Plans,
+        site: Site,
+        criteria: Any,
+        shows_cache: bool,
+        calls_back: bool,
     ) -> None:
-        self.model, self.plans, self.site, self.shows_cache = model, plans, site, shows_cache
+        self.model, self.plans, self.site = model, plans, site
+        self.shows_cache, self.calls_back = shows_cache, calls_back
         self.max_length = criteria.max_length or math.inf
         # Only these can make a step's inputs anything but the last token at the next position.
         makers = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
@@ -98,7 +105,7 @@ class Session:
         return self.replay.accept() if self.replay else None
 
     def _start(self, inputs: Inputs) -> None:
-        self.replay = replay = Replay(self.model, self.plans, inputs)
+        self.replay = replay = Replay(self.model, self.plans, inputs, self.calls_back)
         inputs.cache.layers = [_stand_in(self, layer) for layer in replay.sources]
         replay.launch()
         nodes = replay.plan.program.nodes

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from numbers import Number
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -21,6 +28,10 @@ _BOOKKEEPING = {*vars(nn.Module()), _modules.MARK, "__deepcopy__"} - {"training"
 # transformers leaves these hooks in place. One collects outputs, and one asks for a gradient.
 _IDLE_HOOKS = "transformers.utils.output_capturing", "transformers.modeling_utils"
 _WRAPPERS = {"forward", "_hf_hook", "_compiled_call_impl"}
+_REGISTRIES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_LIBRARIES = {"torch", "transformers", "peft", "numpy", "ropekit", *sys.stdlib_module_names}
+_RECORDS = SimpleNamespace, Namespace, threading.local
 _DEEPEST, _LONGEST = 5, 1024  # a model may hold a tokenizer or a trainer, which no step reads
 
 
@@ -28,6 +39,13 @@ _DEEPEST, _LONGEST = 5, 1024  # a model may hold a tokenizer or a trainer, which
 def _names(code: CodeType) -> tuple[str, ...]:
     inner = (name for each in code.co_consts if type(each) is CodeType for name in _names(each))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _is_foreign(value: Any, scope: dict[str, Any]) -> bool:
+    """Whether this is another file's function in a library, whose inside is left unread."""
+    if type(value) is not FunctionType or value.__globals__ is scope:
+        return False
+    return home(value).partition(".")[0] in _LIBRARIES
 
 
 def _require_plain_call(module: nn.Module) -> None:
@@ -49,7 +67,7 @@ class Snapshot:
     """A program holds for any snapshot with equal `facts`, which keep no tensor or module alive."""
 
     def __init__(self, model: nn.Module) -> None:
-        if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        if any(_GLOBAL_HOOKS):
             raise Eager("all modules have a hook")
         matmul = torch.backends.cuda.matmul
         self.facts: list[Any] = [
@@ -61,7 +79,29 @@ class Snapshot:
         self.names: list[str] = []
         self._seen: dict[int, int] = {}  # by identity, which holds as long as the model does
         self._storages: dict[int, int] = {}
+        self._states: list[dict[str, Any]] = []  # of modules
+        self._containers: list[Any] = [*_GLOBAL_HOOKS]
         self._add(model, "", 0)
+
+    def watch(self) -> Callable[[], bool]:
+        """Gives a test that the model is as it is now, which is fast enough for every step."""
+        live = [*self._states, *(state[name] for state in self._states for name in _REGISTRIES)]
+        live += self._containers
+        copies = [dict(dict.items(x)) if isinstance(x, dict) else x.copy() for x in live]
+        tensors = [x for x in self.tensors if not x.is_inference()]  # which count no writes
+
+        def marks() -> list[int]:
+            return [x._version for x in tensors] + [x.data_ptr() for x in self.tensors]
+
+        first = marks()
+
+        def is_unchanged() -> bool:
+            try:
+                return live == copies and marks() == first
+            except (RuntimeError, ValueError):  # an array was compared with its successor
+                return False
+
+        return is_unchanged
 
     def _is_new(self, value: Any) -> bool:
         count = len(self._seen)
@@ -80,15 +120,21 @@ class Snapshot:
     def _add(self, value: Any, name: Any, depth: int) -> None:
         kind = type(value)
         self.facts.append(kind)
-        if kind in PLAIN or kind is ModuleType or isinstance(value, type):
+        if kind in PLAIN or isinstance(value, type | Number | range) or kind is ModuleType:
             self.facts.append(value)
         elif kind is MethodType:
             self.facts.append(value.__func__)
-        elif isinstance(value, dict | list | tuple | set | frozenset):
+        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             self.facts.append(len(value))
+            if isinstance(value, dict | list | set | deque) and len(value) <= _LONGEST:
+                self._containers.append(value)
             if value and len(value) <= _LONGEST and depth < _DEEPEST:
-                is_named = isinstance(value, dict) and all(type(key) in PLAIN for key in value)
-                self._items(value.items() if is_named else enumerate(value), depth + 1)
+                parts = (*value, *value.values()) if isinstance(value, dict) else value
+                self._items(enumerate(parts), depth + 1)
+        elif isinstance(value, np.ndarray | np.generic):
+            self.facts += value.dtype, value.shape, hash(value.tobytes())
+        elif kind is slice:
+            self._add((value.start, value.stop, value.step), name, depth)
         elif isinstance(value, nn.Module):
             self._module(value)
         elif isinstance(value, Tensor):
@@ -99,11 +145,14 @@ class Snapshot:
             self._function(value, None)
         elif kind is functools.partial:
             self._add((value.func, value.args, value.keywords), name, depth)
+        elif kind is ContextVar:
+            self._add(value.get(None), name, depth)
         elif (
             depth < _DEEPEST
             and hasattr(value, "__dict__")
-            and (kind is SimpleNamespace or kind.__module__ not in sys.stdlib_module_names)
+            and (kind in _RECORDS or kind.__module__ not in sys.stdlib_module_names)
         ):
+            self._containers.append(vars(value))
             self._items(vars(value).items(), depth + 1)
         else:
             self.facts.append(id(value))
@@ -113,6 +162,7 @@ class Snapshot:
         if not self._is_new(module):
             return
         state, kind = vars(module), type(module)
+        self._states.append(state)
         if (
             state["_forward_hooks"]
             or state["_forward_pre_hooks"]
@@ -162,10 +212,10 @@ class Snapshot:
                 if isinstance(value, ModuleType):
                     if not any(vars(value) is known for known in scopes):
                         scopes.append(vars(value))
-                elif getattr(value, "__globals__", scope) is scope and each is scope:
-                    self._add(value, name, 2)
+                elif _is_foreign(value, scope):
+                    self.facts.append(value)
                 else:
-                    self.facts.append(value if type(value) in PLAIN else id(value))
+                    self._add(value, name, 2)
         for base in owner.__mro__[:-2] if owner else ():
             for name in filter(vars(base).__contains__, names):
                 member = vars(base)[name]

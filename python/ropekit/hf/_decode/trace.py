@@ -31,6 +31,8 @@ from ropekit.hf._modules import home
 
 _NAME = "ropekit_decode"
 _SLOTS = 8  # of the store that a trace runs on
+# The lengths that the two traces' masks and keys claim, so that a branch on a shape shows.
+_WIDTHS = 2, 1 << 20
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "is_causal", "deterministic"}
 _thread = threading.local()
 
@@ -38,6 +40,7 @@ _thread = threading.local()
 def _twin(value: Any, made: dict[int, Any]) -> Any:
     if id(value) in made:
         return made[id(value)]
+    twin: Any
     if isinstance(value, nn.Module | PreTrainedConfig):
         twin = made[id(value)] = object.__new__(type(value))
         vars(twin).update({name: _twin(x, made) for name, x in list(vars(value).items())})
@@ -107,13 +110,13 @@ class _Step:
     def __init__(
         self, snapshot: Snapshot, inputs: Inputs, layers: tuple[Layer, ...], shift: int
     ) -> None:
-        self.inputs, self.layers, self.width = inputs, layers, inputs.length + 1 + shift
+        self.inputs, self.layers, self.width = inputs, layers, _WIDTHS[shift]
         self.state = inputs.state()
         self.arguments, _, _, length = inputs.views(self.state)
-        if shift:
+        if shift:  # downwards, since a learned table of positions may end at this one
             self.arguments["input_ids"].sub_(1).abs_()
             counters = self.state[inputs.counting :]
-            counters += torch.arange(1, len(counters) + 1, device=inputs.device)
+            counters.sub_(torch.arange(1, len(counters) + 1, device=inputs.device)).clamp_(min=0)
         self.recorder = Recorder(snapshot, self.state)
         self.cache = DynamicCache()
         self.cache.layers = [_Length(length, layer.ring is not None) for layer in layers]
@@ -160,7 +163,8 @@ class _Step:
         expected = masking_utils.causal_mask_function
         if window is not None:
             expected = masking_utils.sliding_window_causal_mask_function(window)
-        if attention_mask is not self.padding or not _is_same(mask_function, expected):
+        given, own = map(self.recorder.ref, (attention_mask, self.padding))
+        if given != own or not _is_same(mask_function, expected):
             raise Eager("the attention mask is more than causal, padded and windowed")
         mask = self.placeholder("the attention mask", self.inputs.batch, 1, 1, self.width)
         self.windows[mask] = window

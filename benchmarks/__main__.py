@@ -19,6 +19,7 @@ BENCHMARKS = {
     "onnx_operators": ("onnx.operators", "single nodes inside ONNX Runtime"),
     "onnx_models": ("onnx.models", "exported models inside ONNX Runtime"),
     "models": ("models.transformers", "whole transformers models, stock and patched"),
+    "generate": ("models.generate", "decoding, beside transformers' compiled cache and vLLM"),
     "diffusion": ("models.diffusion", "diffusers' Flux and Wan, stock and patched"),
     "diff": ("common.report", "nothing: it compares two runs that were kept with --json"),
 }

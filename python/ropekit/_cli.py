@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -68,24 +69,39 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--kv-heads", type=_count, default=shape.kv_heads, help="key heads")
     bench.add_argument("--width", type=_count, default=shape.width, help="channels in a head")
     bench.add_argument("--device", choices=["all", "cpu", "cuda"], default="all", help="where")
+    generate = commands.add_parser("generate", help="time a model's generate, stock and patched")
+    generate.add_argument(
+        "model", nargs="?", help="a name on the Hub or a folder (default: a random Qwen3-0.6B)"
+    )
+    generate.add_argument(
+        "--prompt", default="The history of the bicycle begins", help="the text to continue"
+    )
+    generate.add_argument("--tokens", type=_count, default=64, help="new tokens (default: 64)")
     for name, summary in ONNX_COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
 
 
-def _run_onnx(argv: Sequence[str]) -> int:
+@contextlib.contextmanager
+def _needing(extra: str) -> Iterator[None]:
     try:
-        return int(importlib.import_module("ropekit.onnx._cli").main(list(argv)))
+        yield
     except ModuleNotFoundError as error:
-        raise ValueError(f"{error}: run `pip install 'ropekit[onnx]'`") from error
+        raise ValueError(f"{error}: run `pip install 'ropekit[{extra}]'`") from error
 
 
 def _run(argv: Sequence[str]) -> int:
     if argv and argv[0] in ONNX_COMMANDS:
-        return _run_onnx(argv)
+        with _needing("onnx"):
+            return int(importlib.import_module("ropekit.onnx._cli").main(list(argv)))
     options = _parser().parse_args(argv)
     if options.command == "info":
         _info()
+        return 0
+    if options.command == "generate":
+        with _needing("hf"):
+            run = importlib.import_module("ropekit._generate").run
+        run(options.model, options.prompt, options.tokens)
         return 0
     if options.command == "demo":
         right = _demo.run(_demo.Shape(), [1, 256, 2048], "all")

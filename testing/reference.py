@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +21,6 @@ Values: TypeAlias = NDArray[Any]
 PARTIALS = 64
 NARROW_WIDTH = 1024
 SEGMENT = 128
-FP8_MAX = 448
 MINUS_LOG2_E = np.float32(-np.log2(np.e))
 EXP2_COEFFICIENTS = np.array([1, 0.693147, 0.24022247, 0.05550711, 0.009671292, 0.0013269533], FP32)
 REVERSED_PAIRING = {
@@ -157,7 +157,7 @@ def rms_norm(
         return result.reshape(values.shape)
 
     if residual is not None:
-        total = (widen(x) + widen(residual)).astype(dtype)
+        total = (widen(x) + widen(residual)).astype(to_numpy(residual).dtype)
         return norm_of(total), total
     if gate is None:
         return norm_of(x)
@@ -282,17 +282,17 @@ def rope(
 
 
 @np.errstate(all="ignore")
-def quantise(x: Any, scale: Any) -> Values:
-    """`[..., heads, width]` as saturated fp8 e4m3."""
-    scaled = widen(x) / widen(scale).reshape(-1, 1)
-    result: Values = np.clip(scaled, -FP8_MAX, FP8_MAX).astype(FP8)
+def quantise(x: Any, scale: Any, dtype: np.dtype[Any] = FP8) -> Values:
+    """`[..., heads, width]` as saturated fp8."""
+    scaled, largest = widen(x) / widen(scale).reshape(-1, 1), float(ml_dtypes.finfo(dtype).max)
+    result: Values = np.clip(scaled, -largest, largest).astype(dtype)
     return result
 
 
 def _append(cache: Any, layout: str, slots: Values, x: Values, scale: Any) -> Values:
     result = to_numpy(cache).copy()
     by_token = result if layout == "paged" else result.swapaxes(1, 2)
-    x = quantise(x, scale) if result.dtype == FP8 else x
+    x = x if scale is None else quantise(x, scale, result.dtype)
     slots = np.atleast_2d(slots)
     x = x.reshape(*slots.shape, *x.shape[-2:])
     for b, s in np.argwhere((slots >= 0) & (slots < _capacity(result, layout))):

@@ -52,9 +52,10 @@ typedef struct rk_project_append_args {
   const rk_norm* norm; /* optional; its weight is [hidden] */
   rk_projected_operand q;
   rk_projected_operand k; /* the cache gives the head widths of these two */
-  rk_projected_operand v;
+  rk_projected_operand v; /* zeroed if the cache has no v */
   rk_rotation rotation;
   rk_cache cache;
+  rk_serving serving;
   int32_t check_only; /* as in rk_project_args; the values of positions and slots are not read */
 } rk_project_append_args;
 

@@ -1,8 +1,10 @@
 /* ropekit's C API: RMS norm, rotary position embedding and the KV-cache append.
  *
  * Every call takes DLTensors with any strides, returns a status, and leaves a message in
- * rk_last_error() when it fails. All tensors of a call are on one device. A zeroed struct holds the
- * defaults. Calls are thread-safe. docs/arithmetic.md defines the results bit for bit. */
+ * rk_last_error() when it fails. All tensors of a call are on one device, but a start or a scale
+ * may be a number: a tensor of no axes in host memory, which is read before the call returns. A
+ * zeroed struct holds the defaults. Calls are thread-safe. docs/arithmetic.md defines the results
+ * bit for bit. */
 #ifndef ROPEKIT_ROPEKIT_H_
 #define ROPEKIT_ROPEKIT_H_
 
@@ -85,14 +87,14 @@ typedef struct rk_rms_norm_args {
   const DLTensor* x;   /* [..., width] */
   const DLTensor* out; /* like x; may be x */
   rk_norm norm;
-  const DLTensor* residual; /* optional, like x: the rounded x + residual is what is normalised */
-  const DLTensor* sum;      /* with residual: receives that sum; may be residual */
+  /* Optional, like x or in float32: x + residual, rounded to this dtype, is what is normalised. */
+  const DLTensor* residual;
+  const DLTensor* sum; /* like residual: receives that sum; may be residual */
 } rk_rms_norm_args;
 
 RK_API rk_status rk_rms_norm(const rk_rms_norm_args* args, const rk_context* context);
 
-/* What the norms of Qwen3.5, Qwen3-Next and Mamba-2 add. Zeroed, it adds nothing.
- * A gate works on the CPU only: a GPU call with one gives RK_UNSUPPORTED. Groups work on both. */
+/* What the norms of Qwen3.5, Qwen3-Next and Mamba-2 add. Zeroed, it adds nothing. */
 typedef struct rk_gating {
   const DLTensor* gate; /* optional, like x; only read. The result is norm(x) * silu(gate) */
   int64_t group_size;   /* unless 0, each run of this many channels has an rms of its own */
@@ -113,7 +115,7 @@ typedef enum rk_pairing {
   RK_PAIRING_INTERLEAVED = 1,         /* channels 2j and 2j + 1 */
   RK_PAIRING_INTERLEAVED_TO_HALF = 2, /* reads neighbours, writes halves */
   RK_PAIRING_HALF_TO_INTERLEAVED = 3,
-  RK_PAIRING_NONE = 4 /* rk_rope only normalises and copies; it takes no table or positions */
+  RK_PAIRING_NONE = 4 /* only normalises and copies; no table, and positions serve only as slots */
 } rk_pairing;
 
 typedef enum rk_rounding {
@@ -154,14 +156,16 @@ typedef struct rk_rotation {
 /* ---- The fused pass ---- */
 
 typedef enum rk_cache_layout {
-  RK_CACHE_PAGED = 0,      /* [blocks, block_size, heads, width] */
+  RK_CACHE_PAGED = 0,      /* [blocks, block_size, heads, width], or flat: [slots, heads, width] */
   RK_CACHE_HEAD_MAJOR = 1, /* [blocks, heads, block_size, width] */
-  RK_CACHE_DENSE = 2       /* [batch, heads, capacity, width]; a slot counts within its batch row */
+  RK_CACHE_DENSE = 2 /* [batch or more, heads, capacity, width]; a slot counts within its row */
 } rk_cache_layout;
 
 typedef struct rk_cache {
-  const DLTensor* k; /* of the tensors' dtype, or float8_e4m3fn */
-  const DLTensor* v;
+  /* Of the tensors' dtype, float8_e4m3fn or float8_e5m2; beside float32 also float16 or bfloat16.
+   */
+  const DLTensor* k;
+  const DLTensor* v; /* NULL if there is no v */
   /* Shaped like position ids; -1 marks padding. A dense cache may leave it out, unless cu_seqlens
    * packs several sequences: slot = position. In host memory, a slot that repeats is an error. */
   const DLTensor* slots;
@@ -179,12 +183,26 @@ typedef struct rk_operand {
 typedef struct rk_rope_args {
   rk_operand q;
   rk_operand k; /* optional without a cache */
-  rk_operand v; /* optional without a cache; needs k; never rotated */
+  rk_operand v; /* optional; needs k; never rotated */
   rk_rotation rotation;
   const rk_cache* cache; /* optional: receives k and v */
 } rk_rope_args;
 
 RK_API rk_status rk_rope(const rk_rope_args* args, const rk_context* context);
+
+/* What serving engines add to an append. Zeroed, it adds nothing. */
+typedef struct rk_serving {
+  const DLTensor* q_scale;     /* as k_scale, for an output of q in either float8 type */
+  const int64_t* padding_slot; /* optional, in host memory: marks padding, as -1 does */
+  int32_t padded; /* nonzero: `slots` may end early, and the later tokens are padding */
+} rk_serving;
+
+typedef struct rk_rope_append_args {
+  rk_rope_args rope; /* with a cache */
+  rk_serving serving;
+} rk_rope_append_args;
+
+RK_API rk_status rk_rope_append(const rk_rope_append_args* args, const rk_context* context);
 
 /* ---- Gradients ---- */
 

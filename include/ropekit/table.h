@@ -68,7 +68,8 @@ RK_API rk_status rk_frequencies(const rk_rope_parameters* parameters, float* fre
                                 int64_t capacity, rk_frequency_info* info);
 
 /* Row p of `cos` receives cos(float32(p * frequencies)) * attention_factor, and `sin` likewise.
- * Both are contiguous [rows, pairs] in host memory, in float32, float16 or bfloat16. */
+ * Both are [rows, pairs] in host memory, in float32, float16 or bfloat16. Each row is contiguous,
+ * so they may be the two halves of one [rows, 2 * pairs] array. */
 RK_API rk_status rk_fill_table(const float* frequencies, int64_t pairs, double attention_factor,
                                const DLTensor* cos, const DLTensor* sin, const rk_context* context);
 

@@ -46,13 +46,14 @@ class Positions:
         ids: with `axis_map`, `[axes, tokens]` or `[axes, batch, tokens]`; at most 4 axes.
         axis_map: for each table column, the axis of `ids` that gives its position.
         starts: `[sequences]` or one value: token s of a sequence is at `starts[sequence] + s`.
+            It may be a Python integer.
         cu_seqlens: `[sequences + 1]` cumulative lengths of the sequences packed along the tokens.
     """
 
     ids: Array | None = None
     _: KW_ONLY
     axis_map: Sequence[int] | None = None
-    starts: Array | None = None
+    starts: Array | int | None = None
     cu_seqlens: Array | None = None
 
 
@@ -61,18 +62,27 @@ class Cache:
     """Where `rope_append` writes k and v.
 
     Attributes:
-        k: of the inputs' dtype, or float8_e4m3fn with a scale. So is `v`.
+        k: of the inputs' dtype, or either float8 type with a scale. Beside float32 inputs it may
+            also be float16 or bfloat16. So is `v`, which is None if there is no v.
         slots: one for each token; -1 marks padding. For a dense cache a slot counts within its
             batch row, and None means that slot = position.
-        layout: "paged" is `[blocks, block_size, heads, width]`, "head_major" is
-            `[blocks, heads, block_size, width]`, and "dense" is `[batch, heads, capacity, width]`.
-        k_scale: float32, one value or `[heads]`; fp8 stores `value / scale`. So is `v_scale`.
+        layout: "paged" is `[blocks, block_size, heads, width]` or `[slots, heads, width]`,
+            "head_major" is `[blocks, heads, block_size, width]`, and "dense" is
+            `[batch or more, heads, capacity, width]`.
+        k_scale: a number, or float32 of one value or `[heads]`; fp8 stores `value / scale`. So is
+            `v_scale`.
+        dtype: float8_e4m3fn or float8_e5m2, or its name, for k and v that hold it as uint8.
+        padding_slot: a slot that marks padding, as -1 does.
+        padded: `slots` may end early, and the later tokens are padding.
     """
 
     k: Array
-    v: Array
+    v: Array | None
     slots: Array | None = None
     _: KW_ONLY
     layout: Literal["paged", "head_major", "dense"] = "paged"
-    k_scale: Array | None = None
-    v_scale: Array | None = None
+    k_scale: Array | float | None = None
+    v_scale: Array | float | None = None
+    dtype: Any = None
+    padding_slot: int | None = None
+    padded: bool = False

@@ -77,8 +77,8 @@ def rope(
 def rope_append(
     q: Array,
     k: Array,
-    v: Array,
-    table: Table,
+    v: Array | None,
+    table: Table | None,
     positions: Array | Positions | None,
     cache: Cache,
     q_norm: Norm | None = None,
@@ -90,11 +90,18 @@ def rope_append(
     bad_position: BadPosition = "error",
     *,
     v_norm: Norm | None = None,
+    q_scale: Array | float | None = None,
     inverse: bool = False,
 ) -> Array:
     """Does what `rope` does, writes the new k and v to `cache`, and returns the new q.
 
     k and v themselves are never changed, and v is not rotated.
+
+    Args:
+        v: None if the cache has no v.
+        table: None for a layer that does not rotate. Positions then serve only as missing slots.
+        q_scale: like the cache's scales. The new q is then `q / q_scale` in the k cache's float8
+            type, or else in float8_e4m3fn.
     """
     return (traceable() if compiling() else _native).rope_append(
         q,
@@ -106,6 +113,7 @@ def rope_append(
         q_norm=q_norm,
         k_norm=k_norm,
         v_norm=v_norm,
+        q_scale=q_scale,
         pairing=pairing,
         offset=offset,
         rounding=rounding,
@@ -132,14 +140,13 @@ def rms_norm(
     """Normalises the last axis of x. `Norm` describes the options.
 
     With `residual`, normalises `x + residual` and returns `(result, x + residual)`. `inplace` puts
-    the result in x and the sum in `residual`.
+    the result in x and the sum in `residual`. The residual, and so the sum, has x's dtype or is
+    float32.
 
     Args:
         gate: like x. The result is `norm(x) * silu(gate)`. It cannot go with `residual`.
-            CPU only: a GPU call with a gate raises `NotImplementedError`.
         gate_first: `norm(x * silu(gate))` instead, as Mamba-2 does.
         group_size: each run of this many channels has its own rms. The weight is still `[width]`.
-            It works on the CPU and on a GPU.
     """
     return (traceable() if compiling() else _native).rms_norm(
         x,

@@ -72,8 +72,8 @@ def _three(name: str, values: Sequence[Array]) -> Sequence[Array]:
 
 def project_append(
     x: Array,
-    weights: Sequence[Array],
-    table: Table,
+    weights: Sequence[Array | None],
+    table: Table | None,
     positions: Array | Positions | None,
     cache: Cache,
     norm: Norm | None = None,
@@ -82,6 +82,7 @@ def project_append(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     v_norm: Norm | None = None,
+    q_scale: Array | float | None = None,
     pairing: Pairing = "half",
     offset: int = 0,
     rounding: Rounding = "fp32",
@@ -93,7 +94,7 @@ def project_append(
     Args:
         x: `[tokens, hidden]` or `[batch, tokens, hidden]`.
         weights: those of q, k and v, each `[heads * width, hidden]`. They may be slices of one. The
-            cache gives the widths, and q's is k's.
+            cache gives the widths, and q's is k's. That of v is None if the cache has no v.
         biases: those of q, k and v, any of which may be None.
     """
     wq, wk, wv = _three("weights", weights)
@@ -101,13 +102,13 @@ def project_append(
     result = (traceable() if compiling() else _native).project_append(
         x, wq, wk, wv, table, positions, cache, norm=norm, bq=bq, bk=bk, bv=bv,
         q_norm=q_norm, k_norm=k_norm, v_norm=v_norm, pairing=pairing, offset=offset,
-        rounding=rounding, bad_position=bad_position, inverse=inverse,
+        rounding=rounding, bad_position=bad_position, inverse=inverse, q_scale=q_scale,
     )  # fmt: skip
     if result is not None:
         return result
     append = partial(
         rope_append, table=table, positions=positions, cache=cache,
         q_norm=q_norm, k_norm=k_norm, v_norm=v_norm, pairing=pairing, offset=offset,
-        rounding=rounding, bad_position=bad_position, inverse=inverse,
+        rounding=rounding, bad_position=bad_position, inverse=inverse, q_scale=q_scale,
     )  # fmt: skip
     return _unfused.project_append(x, norm, weights, (bq, bk, bv), (cache.k, cache.v), append)

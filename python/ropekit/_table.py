@@ -128,7 +128,7 @@ class Table:
         A torch dtype or device, or a name such as "cuda", gives torch tensors. A `cupy.cuda.Device`
         gives CuPy arrays. Otherwise the arrays stay of their kind.
         """
-        if dtype is None and _spelling(device) in _DTYPES:
+        if dtype is None and dtype_spelling(device) in _DTYPES:
             device, dtype = None, device
         return type(self)(_convert(self.cos, device, dtype), _convert(self.sin, device, dtype))
 
@@ -157,14 +157,14 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
-def _spelling(dtype: Any) -> str:
+def dtype_spelling(dtype: Any) -> str:
     return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
 def _dtype_name(dtype: Any) -> str:
-    if _spelling(dtype) not in _DTYPES:
-        raise TypeError(f"dtype must be float32, float16 or bfloat16, got {_spelling(dtype)}")
-    return _spelling(dtype)
+    if dtype_spelling(dtype) not in _DTYPES:
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, got {dtype_spelling(dtype)}")
+    return dtype_spelling(dtype)
 
 
 def _numpy_dtype(name: str) -> Any:

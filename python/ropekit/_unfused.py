@@ -169,14 +169,15 @@ def project_append(
     norm: Norm | None,
     weights: Sequence[Array],
     biases: Sequence[Array | None],
-    caches: tuple[Array, Array],
+    caches: tuple[Array, Array | None],
     append: Callable[..., Array],
 ) -> Array:
     """`append(q=, k=, v=)` is the pass."""
     framework, h = _begin(x, norm)
-    widths = [cache.shape[-1] for cache in (caches[0], *caches)]
-    q, k, v = (
+    widths = [cache.shape[-1] for cache in (caches[0], *caches) if cache is not None]
+    products = framework.products(h, weights[: len(widths)], biases[: len(widths)])
+    q, k, *v = (
         p.reshape(*x.shape[:-1], p.shape[-1] // width, width)
-        for p, width in zip(framework.products(h, weights, biases), widths, strict=True)
+        for p, width in zip(products, widths, strict=True)
     )
-    return append(q=q, k=k, v=v)
+    return append(q=q, k=k, v=v[0] if v else None)

@@ -82,6 +82,11 @@ inline int size_of(DType type) { return dtypes::entry(type).bits / 8; }
 // The three types that the pass computes on.
 constexpr bool is_compute_type(DType type) { return type <= DType::kBFloat16; }
 
+// The two that it quantises to.
+constexpr bool is_fp8(DType type) {
+  return type == DType::kFloat8E4M3FN || type == DType::kFloat8E5M2;
+}
+
 std::ostream& operator<<(std::ostream& out, DLDataType type);
 std::ostream& operator<<(std::ostream& out, DType type);
 

@@ -20,14 +20,10 @@ void require_rising(const Positions& positions) {
   }
 }
 
-// By its bits, since the host may be flushing subnormals.
-void require_usable_scale(const Operand& operand, const char* name) {
+void require_usable_scales(const Operand& operand, const char* name) {
   const View& scales = operand.scale;
-  for (int64_t head = 0; head < (scales.head == 0 ? 1 : operand.heads); ++head) {
-    const float scale = static_cast<const float*>(scales.data)[head * scales.head];
-    require(std::isfinite(scale) && std::bit_cast<uint32_t>(scale) << 1 != 0, name,
-            " must be finite and not 0, got ", scale, " for head ", head);
-  }
+  for (int64_t head = 0; head < (scales.head == 0 ? 1 : operand.heads); ++head)
+    require_usable_scale(name, static_cast<const float*>(scales.data)[head * scales.head], head);
 }
 
 // Calls body(index, token) for each token, counting on across the batch.
@@ -53,7 +49,7 @@ int64_t cache_row(const Pass& pass, const Token& token) {
   });
   fail(RK_INVALID_VALUE, "tokens ", first, " and ", second, " both have slot ",
        pass.slots.dense ? repeat.slot : row, pass.slots.ids ? "" : ", their position",
-       ": give each token a slot of its own, or -1 if it is padding");
+       ": give each token a slot of its own, or -1 or the padding_slot if it is padding");
 }
 
 // With open addressing in one sparse array. Sorting, or a set that allocates each entry, would take
@@ -107,9 +103,16 @@ void raise_fault(const Fault& fault, int64_t token, const char* prefix) {
   }
 }
 
+// By its bits, since the host may be flushing subnormals.
+void require_usable_scale(const char* name, float scale, int64_t head) {
+  require(std::isfinite(scale) && std::bit_cast<uint32_t>(scale) << 1 != 0, name,
+          " must be finite and not 0, got ", scale, " for head ", head);
+}
+
 void reject_faults(const Pass& pass) {
-  if (pass.operands[1].scale) require_usable_scale(pass.operands[1], "k_scale");
-  if (pass.operands[2].scale) require_usable_scale(pass.operands[2], "v_scale");
+  if (pass.operands[0].scale) require_usable_scales(pass.operands[0], "q_scale");
+  if (pass.operands[1].scale) require_usable_scales(pass.operands[1], "k_scale");
+  if (pass.operands[2].scale) require_usable_scales(pass.operands[2], "v_scale");
   const Positions& positions = pass.positions;
   if (positions.source == PositionSource::kPacked) require_rising(positions);
   if (!pass.slots.used && (positions.source == PositionSource::kTableRows || positions.keep_bad)) {

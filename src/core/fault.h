@@ -18,6 +18,8 @@ namespace rk {
 // Throws the error for `fault`. `token` counts on across the batch.
 [[noreturn]] void raise_fault(const Fault& fault, int64_t token, const char* prefix = "");
 
+void require_usable_scale(const char* name, float scale, int64_t head);
+
 // For a pass in host memory. Fails at the first token whose action is kPoison, at a slot that
 // repeats, and at an fp8 scale that is 0 or not finite.
 void reject_faults(const Pass& pass);

@@ -238,7 +238,8 @@ void add_inputs(Regions<kRank>& regions, const Pass& pass) {
     const Operand& operand = pass.operands[i];
     regions.read(names_of(pass, i).in, operand.in, sizes_of(pass, operand));
     regions.read("a norm's weight", operand.norm.weight, sizes_of(pass, operand));
-    regions.read("a cache's scale", operand.scale, {1, 1, operand.heads, 1});
+    regions.read(operand.to_cache ? "a cache's scale" : "q_scale", operand.scale,
+                 {1, 1, operand.heads, 1});
   }
   const Rotation& rotation = pass.rotation;
   const Positions& positions = pass.positions;
@@ -252,7 +253,8 @@ void add_inputs(Regions<kRank>& regions, const Pass& pass) {
   regions.read("positions", positions.ids,
                {packed ? positions.sequences : pass.batch, pass.tokens, positions.axes, 1});
   regions.read("cu_seqlens", positions.bounds, {int64_t{positions.sequences} + 1, 1, 1, 1});
-  regions.read("slots", pass.slots.ids, {pass.batch, pass.tokens, 1, 1});
+  regions.read("slots", pass.slots.ids,
+               {pass.batch, std::min(pass.tokens, pass.slots.tokens), 1, 1});
 }
 
 template <int kRank>

@@ -63,24 +63,31 @@ struct Norm {
 struct Operand {
   View in;
   // Either the same elements as `in` or none of them. For a cache, `batch` strides over blocks and
-  // `token` within one. Its dtype is T, with two exceptions: a cache may be float8_e4m3fn, and an
-  // operand that only normalises may have another compute type, to which its result is then rounded
-  // in place of T.
+  // `token` within one. Its dtype is T, unless the operand quantises(), or only normalises: then it
+  // may be another compute type, to which the result is rounded in place of T.
   View out;
-  View scale;  // fp32, along `head`. An fp8 cache stores saturate(rounded result / scale)
+  View scale;  // fp32, along `head`. An fp8 output is saturate(rounded result / scale)
   Norm norm;
+  float fixed_scale = 1;  // where `scale` is absent
   int32_t heads = 0;
   int32_t width = 0;
   int32_t offset = 0;  // first rotated channel
   bool rotate = false;
   bool to_cache = false;
+
+  // Whether the result, rounded to T, is then narrowed: to fp8, or from fp32 to a 16-bit cache.
+  bool quantises() const { return is_fp8(out.dtype) || (to_cache && out.dtype != in.dtype); }
+  // What the last stage before that rounds to.
+  DType result_dtype() const { return quantises() ? in.dtype : out.dtype; }
 };
 
 // Optional tensors of a pass that has one operand with a norm. Only `widened` goes with a rotation.
 struct Extras {
-  View residual;          // T. The operand's value is z = (in + residual) + bias, in fp32
+  // The operand's value is z = (in + residual) + bias, in fp32. The residual is T, or else fp32
+  // with no bias and no `round_sum`.
+  View residual;
   View bias;              // T; needs `residual`
-  View sum;               // T; receives z rounded; needs `residual`
+  View sum;               // of the residual's dtype; receives z rounded; needs `residual`
   View widened;           // fp32; receives the norm's rounded result
   View inverse_rms;       // fp32; receives 1 / rms at [batch, token, head or 0]
   bool round_sum = true;  // normalise the rounded z, as a separate add would give, or z itself
@@ -125,8 +132,9 @@ enum class PositionSource : uint8_t {
 
 // Index views are int32 or int64.
 struct Positions {
-  View ids;     // the ids, or the starts along `batch`; absent starts are 0
-  View bounds;  // kPacked: sequences + 1 cumulative lengths along `batch`
+  View ids;                 // the ids, or the starts along `batch`
+  View bounds;              // kPacked: sequences + 1 cumulative lengths along `batch`
+  int64_t fixed_start = 0;  // where starts are absent
   int64_t batch_step = 0;
   int64_t run = 0;  // kStarts: if not 0, every token is bad unless [start, start + run) fits
   int32_t sequences = 0;
@@ -145,8 +153,10 @@ struct Positions {
 };
 
 struct Slots {
-  View ids;              // [batch, token]; absent means that slot = position
-  int64_t capacity = 0;  // valid slots are [0, capacity); below 2^31
+  View ids;                    // [batch, token]; absent means that slot = position
+  int64_t capacity = 0;        // valid slots are [0, capacity); below 2^31
+  int64_t tokens = INT64_MAX;  // of a batch row that have an id; the rest are padding
+  int64_t padding = -1;        // an id that marks padding, as -1 does
   int32_t block_size = 0;
   bool used = false;   // some operand goes to a cache
   bool dense = false;  // the block is the batch row, and the slot counts within it

@@ -67,7 +67,8 @@ RK_HOST_DEVICE RawToken read_token(const Pass& pass, int64_t b, int64_t s) {
   const Positions& positions = pass.positions;
   RawToken raw;
   if (positions.ids) raw.position = RawIndex::read(positions.ids, positions.ids.offset(b, s));
-  if (pass.slots.ids) raw.slot = RawIndex::read(pass.slots.ids, pass.slots.ids.offset(b, s));
+  const Slots& slots = pass.slots;
+  if (slots.ids && s < slots.tokens) raw.slot = RawIndex::read(slots.ids, slots.ids.offset(b, s));
   return raw;
 }
 
@@ -100,7 +101,8 @@ RK_HOST_DEVICE void locate_packed(const Positions& positions, int64_t s, Token& 
     token.fault = {.kind = FaultKind::kUnpacked, .value = s, .limit = positions.sequences};
     return;
   }
-  const int64_t start = positions.ids ? read_index(positions.ids, low * positions.ids.batch) : 0;
+  const int64_t start =
+      positions.ids ? read_index(positions.ids, low * positions.ids.batch) : positions.fixed_start;
   token.rows[0] = advance(start, s - first);
 }
 
@@ -122,7 +124,8 @@ RK_HOST_DEVICE Token locate(const Pass& pass, int64_t b, int64_t s, const RawTok
     token.table_batch = b;
     token.rows[0] = s;
   } else {
-    const int64_t id = raw.position.value(positions.ids);
+    const int64_t id =
+        kPlain || positions.ids ? raw.position.value(positions.ids) : positions.fixed_start;
     if (kPlain || positions.source == PositionSource::kIds) {
       token.rows[0] = id;
     } else if (positions.source == PositionSource::kStarts) {
@@ -148,14 +151,14 @@ RK_HOST_DEVICE Token locate(const Pass& pass, int64_t b, int64_t s, const RawTok
     const int64_t slot = slots.ids ? raw.slot.value(slots.ids) : token.rows[0];
     if (!kPlain && !slots.ids && token.fault.kind == FaultKind::kUnpacked) {
       forgiven = false;
+    } else if (slots.ids && (slot == -1 || slot == slots.padding || s >= slots.tokens)) {
+      forgiven = true;
     } else if (within(slot, slots.capacity)) {
       const auto index = static_cast<uint32_t>(slot);
       const auto block_size = static_cast<uint32_t>(slots.block_size);
       token.cached = true;
       token.block = static_cast<int32_t>(slots.dense ? b : index / block_size);
       token.slot = static_cast<int32_t>(slots.dense ? index : index % block_size);
-    } else if (slot == -1 && slots.ids) {
-      forgiven = true;
     } else {
       token.fault = {.kind = FaultKind::kSlot, .value = slot, .limit = slots.capacity};
       forgiven = false;

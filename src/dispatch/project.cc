@@ -49,7 +49,7 @@ void run(Projection& projection, Pass& pass, const Device& device, rk_workspace*
   require_runnable(pass, device);
   int64_t outputs = 0;
   bool whole = projection.hidden > 0;
-  for (int i = 0; i < kMaxOperands; ++i) {
+  for (int i = 0; i < pass.operand_count; ++i) {
     outputs += projection.linears[i].outputs;
     whole = whole && !is_empty(pass, pass.operands[i]);
   }

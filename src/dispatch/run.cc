@@ -9,6 +9,12 @@
 namespace rk {
 namespace {
 
+// Such as the q of an append in place, in a layer that does not rotate.
+bool is_unchanged(const Operand& operand) {
+  return !operand.rotate && !operand.norm && !operand.to_cache &&
+         operand.in.data == operand.out.data;
+}
+
 void submit_along(const OuterAxes& outer, Pass& pass, const Device& device) {
   std::array<char*, Axis::kMaxViews> origins{};
   for (size_t i = 0; i < outer.views.size(); ++i) {
@@ -64,7 +70,7 @@ bool has_workspace(rk_workspace* workspace, size_t needed, const char* missing) 
 void submit(Pass& pass, const Device& device) {
   int kept = 0;
   for (int i = 0; i < pass.operand_count; ++i) {
-    if (is_empty(pass, pass.operands[i])) continue;
+    if (is_empty(pass, pass.operands[i]) || is_unchanged(pass.operands[i])) continue;
     if (kept != i) pass.operands[kept] = pass.operands[i];
     ++kept;
   }

@@ -37,7 +37,7 @@ void require_runnable(const Pass& pass, const Device& device);
 // `missing` if there is no way to say so.
 bool has_workspace(rk_workspace* workspace, size_t needed, const char* missing);
 
-// Drops empty operands, and hands the rest to the back end.
+// Drops empty and unchanged operands, and hands the rest to the back end.
 void submit(Pass& pass, const Device& device);
 
 }  // namespace rk

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "core/error.h"
 #include "core/overlap.h"
@@ -123,22 +124,25 @@ void project_append(const rk_project_append_args& args, rk_workspace* workspace,
                     const rk_context* context) {
   const Tensor x("x", args.x);
   Projection projection = describe_input(x, args.norm);
-  projection.linear_count = 3;
+  const bool with_v =
+      args.v.linear.weight != nullptr || args.v.linear.bias != nullptr || args.cache.v != nullptr;
+  projection.linear_count = with_v ? 3 : 2;
   Linear* linears = projection.linears;
   linears[0] = describe_linear({"wq", "q's bias"}, args.q.linear, x);
   linears[1] = describe_linear({"wk", "k's bias"}, args.k.linear, x);
-  linears[2] = describe_linear({"wv", "v's bias"}, args.v.linear, x);
+  if (with_v) linears[2] = describe_linear({"wv", "v's bias"}, args.v.linear, x);
 
   const Heads k("wk", linears[1], {"the k cache", args.cache.k}, *args.x);
-  const Heads v("wv", linears[2], {"the v cache", args.cache.v}, *args.x);
+  std::optional<Heads> v;
+  if (with_v) v.emplace("wv", linears[2], Tensor("the v cache", args.cache.v), *args.x);
   const Heads q("wq", linears[0], {"out", args.out}, *args.x);
   Pass pass;
   describe_rope({.q = {q.get(), args.out, args.q.norm},
                  .k = {k.get(), nullptr, args.k.norm},
-                 .v = {v.get(), nullptr, args.v.norm},
+                 .v = {v ? v->get() : nullptr, nullptr, args.v.norm},
                  .rotation = args.rotation,
                  .cache = &args.cache},
-                {"q", q.get()}, pass);
+                args.serving, {"q", q.get()}, pass);
   for (Operand& operand : pass.operands) operand.in = {.channel = 1, .dtype = x.dtype()};
   reject_overlap(projection, pass);
   if (args.check_only == 0) run(projection, pass, {x.device(), context}, workspace);

@@ -26,8 +26,11 @@ class Groups {
   int row_axes() const { return several() ? 2 : 1; }
 
   // `tensor` must be like x.
-  Strided of(const Tensor& tensor) const {
-    Strided grouped(&tensor == &x_ ? tensor : tensor.require_like(x_));
+  Strided of(const Tensor& tensor) const { return of(tensor, x_.dtype()); }
+  // Likewise, but for its dtype.
+  Strided of(const Tensor& tensor, DType dtype) const {
+    if (&tensor != &x_) tensor.require_dtype(dtype).require_device_of(x_).require_shape_of(x_);
+    Strided grouped(tensor);
     return several() ? grouped.split_last(count_) : grouped;
   }
 
@@ -67,11 +70,14 @@ void forward(const rk_rms_norm_args& args, const rk_gating& gating, const rk_con
   add_gating(gating, groups, rows, pass.extras);
   if (args.residual != nullptr) {
     require(gating.gate == nullptr, "there may be a gate or a residual, got both");
-    rows.read(pass.extras.residual, groups.of({"residual", args.residual}));
+    const Tensor residual("residual", args.residual);
+    const DType dtype = residual.dtype() == DType::kFloat32 ? DType::kFloat32 : x.dtype();
+    rows.read(pass.extras.residual, groups.of(residual, dtype));
+    pass.extras.round_sum = dtype == x.dtype();
   }
   if (args.sum != nullptr) {
     require(args.residual != nullptr, "sum needs a residual");
-    rows.write(pass.extras.sum, groups.of({"sum", args.sum}));
+    rows.write(pass.extras.sum, groups.of({"sum", args.sum}, pass.extras.residual.dtype));
   }
   rows.run({x.device(), context});
 }

@@ -78,7 +78,9 @@ void add_operand(const Names& names, const rk_operand& given, const rk_rope_args
     operand.norm.stage = NormStage::kBeforeRotation;
   }
   if (&given == &args.q || args.cache == nullptr) {
-    operand.out = heads_view(Tensor(names.out, given.out).require_like(x));
+    const Tensor out(names.out, given.out);
+    if (args.cache == nullptr || !is_fp8(out.dtype())) out.require_dtype(x.dtype());
+    operand.out = heads_view(out.require_device_of(x).require_shape_of(x));
   } else {
     require(given.out == nullptr, names.in, " goes to the cache, so it must have no output");
   }
@@ -88,10 +90,10 @@ bool is_given(const rk_operand& operand) {
   return operand.in != nullptr || operand.out != nullptr || operand.norm != nullptr;
 }
 
-void forward(const rk_rope_args& args, const rk_context* context) {
+void forward(const rk_rope_args& args, const rk_serving& serving, const rk_context* context) {
   const Tensor q(kQ.in, args.q.in);
   Pass pass;
-  describe_rope(args, q, pass);
+  describe_rope(args, serving, q, pass);
   run(pass, {q.device(), context});
 }
 
@@ -127,13 +129,17 @@ void backward(const rk_rope_backward_args& args, rk_workspace* workspace,
 
 }  // namespace
 
-void describe_rope(const rk_rope_args& args, const Tensor& q, Pass& pass) {
+void describe_rope(const rk_rope_args& args, const rk_serving& serving, const Tensor& q,
+                   Pass& pass) {
   describe_tokens(args.rotation, q, pass);
   add_operand(kQ, args.q, args, q, pass);
-  const bool with_v = args.cache != nullptr || is_given(args.v);
-  if (with_v || is_given(args.k)) add_operand(kK, args.k, args, q, pass);
+  const bool appends = args.cache != nullptr;
+  const bool with_v = is_given(args.v) || (appends && args.cache->v != nullptr);
+  if (appends || with_v || is_given(args.k)) add_operand(kK, args.k, args, q, pass);
   if (with_v) add_operand(kV, args.v, args, q, pass);
-  if (args.cache != nullptr) describe_cache(*args.cache, q, pass);
+  if (!appends) return;
+  describe_q_scale(serving.q_scale, q, pass);
+  describe_cache(args, serving, q, pass);
 }
 
 }  // namespace rk
@@ -141,7 +147,15 @@ void describe_rope(const rk_rope_args& args, const Tensor& q, Pass& pass) {
 rk_status rk_rope(const rk_rope_args* args, const rk_context* context) {
   return rk::guarded("rope", [&] {
     rk::require(args != nullptr, "args is required");
-    rk::forward(*args, context);
+    rk::forward(*args, {}, context);
+  });
+}
+
+rk_status rk_rope_append(const rk_rope_append_args* args, const rk_context* context) {
+  return rk::guarded("rope", [&] {
+    rk::require(args != nullptr, "args is required");
+    rk::require(args->rope.cache != nullptr, "cache is required");
+    rk::forward(args->rope, args->serving, context);
   });
 }
 

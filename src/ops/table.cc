@@ -22,7 +22,10 @@ void check_table(const Tensor& table, int64_t pairs) {
           "], got ", table.shape());
   require(table.size(0) <= RK_TABLE_MAX_ROWS, "rows must be at most ", int{RK_TABLE_MAX_ROWS},
           ", got ", table.size(0));
-  table.require_contiguous();
+  require(table.count() == 0 || ((pairs == 1 || table.stride(1) == 1) &&
+                                 (table.size(0) == 1 || table.stride(0) >= pairs)),
+          table.name(), " must have contiguous rows that follow each other, got strides ",
+          table.stride(0), " and ", table.stride(1));
 }
 
 void fill_table(const float* frequencies, int64_t pairs, double attention_factor, const Tensor& cos,
@@ -46,8 +49,8 @@ void fill_table(const float* frequencies, int64_t pairs, double attention_factor
                              .pairs = pairs,
                              .scale = static_cast<float>(attention_factor),
                              .dtype = cos.dtype(),
-                             .cos = cos.data(),
-                             .sin = sin.data()};
+                             .halves = {cos.data(), sin.data()},
+                             .row_strides = {cos.stride(0), sin.stride(0)}};
   const auto kernel = RK_DISPATCH(fill_rows);
   constexpr int64_t kCostInBytes = 32;  // one angle takes as long as copying this much
   cpu::parallel_ranges(context, rows, pairs * kCostInBytes,

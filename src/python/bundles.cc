@@ -40,6 +40,9 @@ struct Vocabulary {
   Field k_scale{"Cache", "k_scale"};
   Field v_scale{"Cache", "v_scale"};
   Field layout{"Cache", "layout"};
+  Field dtype{"Cache", "dtype"};
+  Field padding_slot{"Cache", "padding_slot"};
+  Field padded{"Cache", "padded"};
   std::array<Flag, 5> norm_flags{{{"divide", RK_NORM_DIVIDE},
                                   {"round_before_weight", RK_NORM_ROUND_BEFORE_WEIGHT},
                                   {"unit_offset", RK_NORM_UNIT_OFFSET},
@@ -56,6 +59,7 @@ struct Vocabulary {
   Choice rounding{"rounding", {"fp32", "stepwise"}};
   Choice bad_position{"bad_position", {"error", "keep"}};
   Choice cache_layout{"cache.layout", {"paged", "head_major", "dense"}};
+  Choice cache_dtype{"cache.dtype", {"float8_e4m3fn", "float8_e5m2"}};
 };
 
 const Vocabulary& vocabulary() {
@@ -63,24 +67,71 @@ const Vocabulary& vocabulary() {
   return words;
 }
 
+// Of a string, or a dtype of torch's, NumPy's or ml_dtypes'.
+nb::object dtype_spelling(nb::handle dtype) {
+  if (PyUnicode_Check(dtype.ptr())) return nb::borrow(dtype);
+  if (dtype.is_type()) return attribute(dtype, "__name__"_name.interned);
+  return invoke(attribute(nb::str(dtype), "removeprefix"_name.interned),
+                nb::handle("torch."_name.interned));
+}
+
+// `tensor` as `dtype`, if it holds that or its bytes.
+const DLTensor* retyped(const char* name, const DLTensor* tensor, DType dtype, DLTensor& room) {
+  if (tensor == nullptr) return nullptr;
+  const bool bytes = tensor->dtype.code == kDLUInt && tensor->dtype.bits == 8;
+  if (dtype == DType::kOther) {
+    if (!bytes) return tensor;
+    raise(PyExc_TypeError, name, " is uint8, so cache.dtype must say which float8 it holds");
+  }
+  if (!bytes && to_dtype(tensor->dtype) != dtype) {
+    raise(PyExc_TypeError, "with that cache.dtype, ", name, " must be uint8 or ",
+          dtypes::entry(dtype).name);
+  }
+  room = *tensor;
+  room.dtype = to_dlpack(dtype);
+  return &room;
+}
+
 }  // namespace
 
-Rotation::Rotation(Call& call, const Arguments& arguments) {
+const DLTensor* ArrayOrNumber::read(Call& call, const char* name, nb::handle value, DType dtype) {
+  if (!PyLong_CheckExact(value.ptr()) && !PyFloat_Check(value.ptr())) return call.read(name, value);
+  tensor_ = {.device = {kDLCPU, 0}, .dtype = to_dlpack(dtype)};
+  if (dtype == DType::kInt64) {
+    tensor_.data = &(integer_ = to_integer(name, value));
+  } else {
+    tensor_.data = &(real_ = to_float(name, value));
+  }
+  return &tensor_;
+}
+
+Rotation::Rotation(Call& call, const Arguments& arguments, bool optional) {
   const Vocabulary& words = vocabulary();
+  bool rotates = true;
   if (const nb::handle table = arguments.find("table"_name); table.is_valid()) {
-    rotation_.cos = call.read_required("table.cos", words.cos("table", table));
-    rotation_.sin = call.read_required("table.sin", words.sin("table", table));
+    rotates = !optional || !table.is_none();
+    if (rotates) {
+      rotation_.cos = call.read_required("table.cos", words.cos("table", table));
+      rotation_.sin = call.read_required("table.sin", words.sin("table", table));
+    }
     read_positions(call, arguments["positions"_name].value);
   } else {
-    rotation_.cos = call.read_required("table.cos", arguments["cos"_name].value);
-    rotation_.sin = call.read_required("table.sin", arguments["sin"_name].value);
+    const nb::handle cos = arguments["cos"_name].value;
+    const nb::handle sin = arguments["sin"_name].value;
+    rotates = !optional || !cos.is_none() || !sin.is_none();
+    if (rotates) {
+      rotation_.cos = call.read_required("table.cos", cos);
+      rotation_.sin = call.read_required("table.sin", sin);
+    }
     rk_positions& out = rotation_.positions;
     out.ids = call.read("positions", arguments["ids"_name].value);
-    out.starts = call.read("positions.starts", arguments["starts"_name].value);
+    out.starts = starts_.read(call, "positions.starts", arguments["starts"_name].value,
+                              arguments.optional("start"_name).value, DType::kInt64);
     out.cu_seqlens = call.read("positions.cu_seqlens", arguments["cu_seqlens"_name].value);
     read_axis_map(arguments["axis_map"_name].value);
   }
   rotation_.pairing = words.pairing(arguments["pairing"_name].value);
+  if (!rotates) rotation_.pairing = RK_PAIRING_NONE;
   rotation_.offset = arguments["offset"_name].integer();
   rotation_.rounding = words.rounding(arguments["rounding"_name].value);
   rotation_.bad_position = words.bad_position(arguments["bad_position"_name].value);
@@ -96,7 +147,7 @@ void Rotation::read_positions(Call& call, nb::handle positions) {
   }
   const auto get = [&](const Field& field) { return field("positions", positions); };
   out.ids = call.read("positions.ids", get(words.ids));
-  out.starts = call.read("positions.starts", get(words.starts));
+  out.starts = starts_.read(call, "positions.starts", get(words.starts), DType::kInt64);
   out.cu_seqlens = call.read("positions.cu_seqlens", get(words.cu_seqlens));
   read_axis_map(get(words.axis_map));
 }
@@ -162,18 +213,40 @@ nb::dict norm_flags() {
   return bits;
 }
 
-rk_cache read_cache(Call& call, const Arguments& arguments) {
+Cache::Cache(Call& call, const Arguments& arguments) {
   const Vocabulary& words = vocabulary();
   const nb::handle cache = arguments.find("cache"_name);
+  // The first operators lack some of the parts.
   const auto get = [&](const Field& field, Name part) {
-    return cache.is_valid() ? field("cache", cache) : nb::borrow(arguments[part].value);
+    return cache.is_valid() ? field("cache", cache) : nb::borrow(arguments.optional(part).value);
   };
-  return {.k = call.write_required("cache.k", get(words.k, "k_cache"_name)),
-          .v = call.write("cache.v", get(words.v, "v_cache"_name)),
-          .slots = call.read("cache.slots", get(words.slots, "slots"_name)),
-          .k_scale = call.read("cache.k_scale", get(words.k_scale, "k_scale"_name)),
-          .v_scale = call.read("cache.v_scale", get(words.v_scale, "v_scale"_name)),
-          .layout = words.cache_layout(get(words.layout, "layout"_name))};
+  const auto scale = [&](int i, const char* name, nb::handle array, Name number) {
+    return scales_[i].read(call, name, array,
+                           cache.is_valid() ? Py_None : arguments.optional(number).value,
+                           DType::kFloat32);
+  };
+  DType dtype = DType::kOther;
+  if (const nb::object name = get(words.dtype, "cache_dtype"_name); !name.is_none())
+    dtype =
+        words.cache_dtype(dtype_spelling(name)) == 0 ? DType::kFloat8E4M3FN : DType::kFloat8E5M2;
+  cache_ = {
+      .k = retyped("cache.k", call.write_required("cache.k", get(words.k, "k_cache"_name)), dtype,
+                   retyped_[0]),
+      .v = retyped("cache.v", call.write("cache.v", get(words.v, "v_cache"_name)), dtype,
+                   retyped_[1]),
+      .slots = call.read("cache.slots", get(words.slots, "slots"_name)),
+      .k_scale = scale(1, "cache.k_scale", get(words.k_scale, "k_scale"_name), "k_number"_name),
+      .v_scale = scale(2, "cache.v_scale", get(words.v_scale, "v_scale"_name), "v_number"_name),
+      .layout = words.cache_layout(get(words.layout, "layout"_name))};
+  serving_.q_scale = scale(0, "q_scale", arguments.optional("q_scale"_name).value, "q_number"_name);
+  serving_.padded = to_bool("cache.padded", get(words.padded, "padded"_name)) ? 1 : 0;
+  if (const nb::object slot = get(words.padding_slot, "padding_slot"_name); !slot.is_none())
+    serving_.padding_slot = &(padding_slot_ = to_integer("cache.padding_slot", slot));
+}
+
+DLDataType Cache::q_dtype(DLDataType unscaled) const {
+  if (serving_.q_scale == nullptr) return unscaled;
+  return is_fp8(to_dtype(cache_.k->dtype)) ? cache_.k->dtype : to_dlpack(DType::kFloat8E4M3FN);
 }
 
 }  // namespace rk::python

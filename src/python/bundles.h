@@ -6,6 +6,7 @@
 
 #include <ropekit/ropekit.h>
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -14,9 +15,26 @@
 
 namespace rk::python {
 
+// An argument that may be an array or a Python number. A torch operator has one argument for each.
+class ArrayOrNumber {
+ public:
+  // `dtype`, int64 or float32, is what a number becomes. Null for None.
+  const DLTensor* read(Call& call, const char* name, nb::handle value, DType dtype);
+  const DLTensor* read(Call& call, const char* name, nb::handle array, nb::handle number,
+                       DType dtype) {
+    return read(call, name, number.is_none() ? array : number, dtype);
+  }
+
+ private:
+  DLTensor tensor_;
+  int64_t integer_;
+  float real_;
+};
+
 class Rotation {
  public:
-  Rotation(Call& call, const Arguments& arguments);
+  // If `optional`, the table may be None, and then nothing rotates.
+  Rotation(Call& call, const Arguments& arguments, bool optional = false);
 
   const rk_rotation& get() const { return rotation_; }
 
@@ -25,6 +43,7 @@ class Rotation {
   void read_axis_map(nb::handle axes);
 
   rk_rotation rotation_{};
+  ArrayOrNumber starts_;
   std::vector<uint8_t> axis_map_;
 };
 
@@ -46,7 +65,23 @@ class Norm {
 // From `weight`, `eps`, and those of Norm's flags that are among the arguments.
 rk_norm read_row_norm(Call& call, const Arguments& arguments);
 
-rk_cache read_cache(Call& call, const Arguments& arguments);
+// With `q_scale`.
+class Cache {
+ public:
+  Cache(Call& call, const Arguments& arguments);
+
+  const rk_cache& get() const { return cache_; }
+  const rk_serving& serving() const { return serving_; }
+  // The dtype of the new q, if q has `unscaled`.
+  DLDataType q_dtype(DLDataType unscaled) const;
+
+ private:
+  rk_cache cache_{};
+  rk_serving serving_{};
+  int64_t padding_slot_;
+  std::array<ArrayOrNumber, 3> scales_;
+  std::array<DLTensor, 2> retyped_;
+};
 
 // The bit of each of Norm's flags, by name.
 nb::dict norm_flags();

@@ -68,7 +68,9 @@ void bind_outline(nb::module_& module) {
   const auto construct = [](Outline* self, uint64_t storage, uint64_t offset,
                             std::string_view dtype, std::vector<int64_t> shape,
                             std::vector<int64_t> strides) {
-    const DLDataType type = dtype_named(dtype).value_or(to_dlpack(DType::kOther));
+    const DLDataType other =
+        dtype == "uint8" ? DLDataType{kDLUInt, 8, 1} : to_dlpack(DType::kOther);
+    const DLDataType type = dtype_named(dtype).value_or(other);
     new (self) Outline{storage, offset, type, std::move(shape), std::move(strides)};
   };
   nb::class_<Outline>(module, "Outline").def("__init__", construct);

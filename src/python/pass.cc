@@ -53,23 +53,30 @@ nb::object rope(const Arguments& arguments, bool guard) {
 
 nb::object rope_append(const Arguments& arguments, bool guard) {
   Call call(guard);
-  const auto q = Operand::required(call, arguments["q"_name], arguments["inplace"_name].flag());
+  const bool inplace = arguments["inplace"_name].flag();
+  const auto q = Operand::required(call, arguments["q"_name], inplace);
   const DLTensor* k = call.read_required(arguments["k"_name]);
   const DLTensor* v = call.read(arguments["v"_name]);
-  const Rotation rotation(call, arguments);
-  const rk_cache cache = read_cache(call, arguments);
+  const Rotation rotation(call, arguments, true);
+  const Cache cache(call, arguments);
   const Norm q_norm(call, arguments, Norm::kQ);
   const Norm k_norm(call, arguments, Norm::kK);
   const Norm v_norm(call, arguments, Norm::kV);
   if (call.declined()) return not_implemented();
 
-  const Output q_out = q.output(call);
-  const rk_rope_args args{.q = {q.tensor(), q_out.tensor, q_norm.get()},
-                          .k = {k, nullptr, k_norm.get()},
-                          .v = {v, nullptr, v_norm.get()},
-                          .rotation = rotation.get(),
-                          .cache = &cache};
-  call.run([&](const rk_context* context) { return rk_rope(&args, context); });
+  const bool scaled = cache.serving().q_scale != nullptr;
+  if (scaled && inplace) raise(PyExc_ValueError, "q_scale makes q float8, so it cannot be inplace");
+  const DLTensor& in = *q.tensor();
+  const Output q_out =
+      scaled ? call.empty(cache.q_dtype(in.dtype), {in.shape, static_cast<size_t>(in.ndim)})
+             : q.output(call);
+  const rk_rope_append_args args{.rope = {.q = {&in, q_out.tensor, q_norm.get()},
+                                          .k = {k, nullptr, k_norm.get()},
+                                          .v = {v, nullptr, v_norm.get()},
+                                          .rotation = rotation.get(),
+                                          .cache = &cache.get()},
+                                 .serving = cache.serving()};
+  call.run([&](const rk_context* context) { return rk_rope_append(&args, context); });
   return q_out.object;
 }
 

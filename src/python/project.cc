@@ -22,10 +22,11 @@ std::span<const int64_t> token_axes(const DLTensor& x) {
   return {x.shape, static_cast<size_t>(x.ndim == 2 || x.ndim == 3 ? x.ndim - 1 : 0)};
 }
 
-Output empty_result(Call& call, const DLTensor& x, std::initializer_list<int64_t> last) {
+Output empty_result(Call& call, const DLTensor& x, DLDataType dtype,
+                    std::initializer_list<int64_t> last) {
   std::array<int64_t, 4> shape{};
   int64_t* end = std::ranges::copy(last, std::ranges::copy(token_axes(x), shape.data()).out).out;
-  return call.empty(x.dtype, {shape.data(), end});
+  return call.empty(dtype, {shape.data(), end});
 }
 
 // In fp32 the frameworks' CPU products are faster on a transposed weight, and torch's is from about
@@ -64,7 +65,7 @@ nb::object project(const Arguments& arguments, bool guard) {
 
   const int64_t rows = rows_of(*args.linear.weight);
   const Output out = inplace ? Output{nb::borrow(residual.value), args.residual}
-                             : empty_result(call, *args.x, {rows});
+                             : empty_result(call, *args.x, args.x->dtype, {rows});
   args.out = out.tensor;
   args.norm = norm.get();
   args.check_only =
@@ -80,20 +81,24 @@ nb::object project_append(const Arguments& arguments, bool guard) {
   const auto linear = [&](Name weight, Name bias) {
     return rk_linear{call.read_required(arguments[weight]), call.read(arguments[bias])};
   };
-  rk_project_append_args args{.x = call.read_required(arguments["x"_name]),
-                              .q = {linear("wq"_name, "bq"_name)},
-                              .k = {linear("wk"_name, "bk"_name)},
-                              .v = {linear("wv"_name, "bv"_name)},
-                              .cache = read_cache(call, arguments)};
-  const Rotation rotation(call, arguments);
+  rk_project_append_args args{
+      .x = call.read_required(arguments["x"_name]),
+      .q = {linear("wq"_name, "bq"_name)},
+      .k = {linear("wk"_name, "bk"_name)},
+      .v = {{call.read(arguments["wv"_name]), call.read(arguments["bv"_name])}}};
+  const Cache cache(call, arguments);
+  const Rotation rotation(call, arguments, true);
   const Norm norm(call, arguments, Norm::kX);
   const Norm q_norm(call, arguments, Norm::kQ);
   const Norm k_norm(call, arguments, Norm::kK);
   const Norm v_norm(call, arguments, Norm::kV);
   if (call.declined()) return not_implemented();
 
+  args.cache = cache.get();
+  args.serving = cache.serving();
   const int64_t width = std::max<int64_t>(last_size(*args.cache.k), 1);
-  const Output q = empty_result(call, *args.x, {rows_of(*args.q.linear.weight) / width, width});
+  const Output q = empty_result(call, *args.x, cache.q_dtype(args.x->dtype),
+                                {rows_of(*args.q.linear.weight) / width, width});
   args.out = q.tensor;
   args.norm = norm.get();
   args.q.norm = q_norm.get();

@@ -19,9 +19,11 @@ from ropekit._torch.arguments import (
     NormTensors,
     RopeOptions,
     RopeTensors,
+    Serving,
     flag,
     split_append,
     split_rope,
+    with_start,
 )
 from ropekit._torch.autograd import RmsNorm, Rope, call_rms_norm
 from ropekit._torch.inplace import reject_traced_overlap, require_writable, write_back
@@ -88,31 +90,42 @@ def _rope_append(
     options: RopeOptions,
     appended: AppendTensors,
     append_options: AppendOptions,
+    serving: Serving,
     inplace: bool = False,
 ) -> Any:
-    gradient, _, sharded, foreign = _inspect((*tensors, *appended))
+    gradient, _, sharded, foreign = _inspect((*tensors, *appended, serving.q_scale))
     if foreign:
         tensors, appended = from_numpy.convert(tensors), from_numpy.convert(appended)
+        serving = serving._replace(q_scale=from_numpy.as_tensor("q_scale", serving.q_scale))
+    if inplace and (serving.q_scale is not None or serving.q_number is not None):
+        raise ValueError("q_scale makes q float8, so it cannot be inplace")
     if sharded:
         from ropekit._torch import dtensor
 
         if inplace:
             require_writable(gradient, q=tensors.q)
-        new_q = dtensor.rope_append(_rope_append, tensors, options, appended, append_options)
+        tensors, serving = with_start(tensors, serving.start), serving._replace(start=None)
+        new_q = dtensor.rope_append(
+            _rope_append, tensors, options, appended, append_options, serving
+        )
         return tensors.q.copy_(new_q) if inplace else new_q
-    arguments = *tensors, *options, *appended, *append_options
-    if not inplace:
-        return torch.ops.ropekit.rope_append.default(*arguments)
-    torch.ops.ropekit.rope_append_.default(*arguments)
-    return tensors.q
+    arguments: tuple[Any, ...] = *tensors, *options, *appended, *append_options
+    ops = torch.ops.ropekit
+    lacking = any(x is None for x in (tensors.cos, appended.v, appended.v_cache))
+    if lacking or any(x is not None and x is not False for x in serving):
+        operator = ops.serving_append_ if inplace else ops.serving_append
+        arguments = *arguments, *serving
+    else:
+        operator = ops.rope_append_ if inplace else ops.rope_append
+    new_q = operator.default(*arguments)
+    return tensors.q if inplace else new_q
 
 
 def rope_append(
-    q: Tensor, k: Tensor, v: Tensor, table: Any, positions: Any, cache: Cache, **options: Any
+    q: Tensor, k: Tensor, v: Maybe, table: Any, positions: Any, cache: Cache, **options: Any
 ) -> Any:
-    rotated = split_rope(q, k, table, positions, options)
-    appended = split_append(v, options["v_norm"], cache)
-    return _rope_append(*rotated, *appended, flag("inplace", options["inplace"]))
+    arguments = split_append(q, k, v, table, positions, cache, options)
+    return _rope_append(*arguments, flag("inplace", options["inplace"]))
 
 
 def _rms_norm(tensors: NormTensors, options: NormOptions, inplace: bool = False) -> Any:

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from ropekit import _native
 from ropekit._arguments import Cache, Norm, Positions
-from ropekit._table import Table
+from ropekit._table import Table, dtype_spelling
 
 Maybe: TypeAlias = Tensor | None
 
@@ -63,6 +64,19 @@ class AppendOptions(NamedTuple):
     layout: str
 
 
+class Serving(NamedTuple):
+    """What `rope_append`'s operator lacks. A number stands in place of its tensor."""
+
+    q_scale: Any = None
+    start: int | None = None
+    q_number: float | None = None
+    k_number: float | None = None
+    v_number: float | None = None
+    cache_dtype: str | None = None
+    padding_slot: int | None = None
+    padded: bool = False
+
+
 class NormTensors(NamedTuple):
     x: Any
     residual: Any
@@ -105,28 +119,67 @@ def split_norm(name: str, norm: Norm | None) -> tuple[Maybe, float, int]:
     return norm.weight, float(norm.eps), form
 
 
+def _split_rotation(
+    q: Tensor, k: Maybe, table: Table | None, positions: Any, options: dict[str, Any]
+) -> tuple[RopeTensors, RopeOptions, int | None]:
+    """The last is a start that was given as a number."""
+    if table is not None:
+        _expect("table", table, "Table", "cos")
+    q_weight, q_eps, q_form = split_norm("q_norm", options["q_norm"])
+    k_weight, k_eps, k_form = split_norm("k_norm", options["k_norm"])
+    indices, axis_map, start = (positions, None, None), None, None
+    if isinstance(positions, Positions):
+        starts, start = _split_number(positions.starts, (int, torch.SymInt))
+        indices = positions.ids, starts, positions.cu_seqlens
+        axis_map = None if positions.axis_map is None else list(positions.axis_map)
+    halves = (None, None) if table is None else (table.cos, table.sin)
+    rotation = RopeOptions(
+        q_eps, q_form, k_eps, k_form, axis_map, options["pairing"], options["offset"],
+        options["rounding"], options["bad_position"], flag("inverse", options["inverse"]),
+    )  # fmt: skip
+    return RopeTensors(q, k, q_weight, k_weight, *halves, *indices), rotation, start
+
+
+def _split_number(value: Any, kinds: tuple[type, ...] = (int, float)) -> tuple[Any, Any]:
+    return (None, value) if isinstance(value, kinds) else (value, None)
+
+
+def with_start(tensors: RopeTensors, start: int | None) -> RopeTensors:
+    if start is None:
+        return tensors
+    return tensors._replace(
+        starts=torch.full((), start, dtype=torch.int64, device=tensors.q.device)
+    )
+
+
 def split_rope(
     q: Tensor, k: Maybe, table: Table, positions: Any, options: dict[str, Any]
 ) -> tuple[RopeTensors, RopeOptions]:
     """`options` are the public function's, by name."""
     _expect("table", table, "Table", "cos")
-    q_weight, q_eps, q_form = split_norm("q_norm", options["q_norm"])
-    k_weight, k_eps, k_form = split_norm("k_norm", options["k_norm"])
-    indices, axis_map = (positions, None, None), None
-    if isinstance(positions, Positions):
-        indices = positions.ids, positions.starts, positions.cu_seqlens
-        axis_map = None if positions.axis_map is None else list(positions.axis_map)
-    tensors = RopeTensors(q, k, q_weight, k_weight, table.cos, table.sin, *indices)
-    return tensors, RopeOptions(
-        q_eps, q_form, k_eps, k_form, axis_map, options["pairing"], options["offset"],
-        options["rounding"], options["bad_position"], flag("inverse", options["inverse"]),
-    )  # fmt: skip
+    tensors, rotation, start = _split_rotation(q, k, table, positions, options)
+    return with_start(tensors, start), rotation
 
 
 def split_append(
-    v: Tensor, v_norm: Norm | None, cache: Cache
-) -> tuple[AppendTensors, AppendOptions]:
+    q: Tensor,
+    k: Maybe,
+    v: Maybe,
+    table: Table | None,
+    positions: Any,
+    cache: Cache,
+    options: dict[str, Any],
+) -> tuple[RopeTensors, RopeOptions, AppendTensors, AppendOptions, Serving]:
+    tensors, rotation, start = _split_rotation(q, k, table, positions, options)
     _expect("cache", cache, "Cache", "slots")
-    weight, eps, form = split_norm("v_norm", v_norm)
-    tensors = AppendTensors(v, weight, cache.k, cache.v, cache.slots, cache.k_scale, cache.v_scale)
-    return tensors, AppendOptions(eps, form, cache.layout)
+    weight, eps, form = split_norm("v_norm", options["v_norm"])
+    q_scale, q_number = _split_number(options["q_scale"])
+    k_scale, k_number = _split_number(cache.k_scale)
+    v_scale, v_number = _split_number(cache.v_scale)
+    dtype = None if cache.dtype is None else dtype_spelling(cache.dtype)
+    appended = AppendTensors(v, weight, cache.k, cache.v, cache.slots, k_scale, v_scale)
+    serving = Serving(
+        q_scale, start, q_number, k_number, v_number, dtype, cache.padding_slot,
+        flag("cache.padded", cache.padded),
+    )  # fmt: skip
+    return tensors, rotation, appended, AppendOptions(eps, form, cache.layout), serving

@@ -125,7 +125,8 @@ class RmsNorm(torch.autograd.Function):
             return _only_needed(NormTensors(upstream_sum, upstream_sum, None), needed)
         x, weight, gate = ctx.saved_tensors
         arguments = {
-            "upstream": _unit_stride(upstream),
+            # The sum of an fp32 residual is fp32. Autograd rounds x's gradient to its dtype.
+            "upstream": _unit_stride(upstream if upstream.dtype == x.dtype else upstream.float()),
             "upstream_sum": _unit_stride(upstream_sum),
             "x": x,
             "weight": weight,

@@ -23,6 +23,7 @@ from ropekit._torch.arguments import (
     NormTensors,
     RopeOptions,
     RopeTensors,
+    Serving,
 )
 
 
@@ -157,9 +158,13 @@ def rope_append(
     options: RopeOptions,
     appended: AppendTensors,
     append_options: AppendOptions,
+    serving: Serving,
 ) -> Tensor:
     split = _split_heads("q", tensors.q, options.q_form, options.k_form, append_options.v_form)
-    cache_axes = {"dense": "BH", "head_major": ".H"}.get(append_options.layout, "..H")
+    paged = "..H" if appended.k_cache.ndim == 4 else ".H"
+    cache_axes = {"dense": "BH", "head_major": ".H"}.get(append_options.layout, paged)
+    if "B" in split.divided and "B" in cache_axes and len(appended.k_cache) != len(tensors.q):
+        raise ValueError("a dense cache that is sharded along its batch must have q's batch")
 
     def scale(whole: Maybe) -> Any:
         return split.local(whole, "H" if whole is not None and whole.numel() > 1 else ".")
@@ -173,7 +178,8 @@ def rope_append(
         k_scale=scale(appended.k_scale),
         v_scale=scale(appended.v_scale),
     )
-    new_q = run(_local_rotation(split, tensors, options), options, local, append_options)
+    serving = serving._replace(q_scale=scale(serving.q_scale))
+    new_q = run(_local_rotation(split, tensors, options), options, local, append_options, serving)
     return split.whole(new_q, tensors.q)
 
 

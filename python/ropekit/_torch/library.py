@@ -15,16 +15,21 @@ from ropekit._torch.arguments import Maybe, NormOptions, NormTensors, RopeOption
 from ropekit._torch.autograd import FirstOrderOnly, RmsNorm, Rope
 from ropekit._torch.registry import define
 
-ROTATION = (
+_ROTATION = (
     "Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, Tensor? ids, Tensor? starts, "
     "Tensor? cu_seqlens, float q_eps, int q_form, float k_eps, int k_form, int[]? axis_map, "
     "str pairing, int offset, str rounding, str bad_position, bool inverse"
 )
-CACHE = (
+_CACHE = (
     "Tensor? v_weight, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor? slots, "
     "Tensor? k_scale, Tensor? v_scale, float v_eps, int v_form, str layout"
 )
-_APPEND = f"Tensor v, {CACHE}"
+_APPEND = f"Tensor v, {_CACHE}"
+ANY_ROTATION = _ROTATION.replace("Tensor cos, Tensor sin", "Tensor? cos, Tensor? sin")
+ANY_CACHE = _CACHE.replace("Tensor(d!)", "Tensor(d!)?") + (
+    ", Tensor? q_scale, SymInt? start, float? q_number, float? k_number, float? v_number, "
+    "str? cache_dtype, int? padding_slot, bool padded"
+)
 _NORM = "Tensor? weight, float eps, bool divide, bool round_before_weight, bool unit_offset"
 _NORM_BACKWARD = (
     "Tensor upstream, Tensor? upstream_sum, Tensor x, Tensor? weight, float eps, "
@@ -58,6 +63,18 @@ def _define_forward(schema: str, native: Callable[..., Any], *others: Any) -> No
     define(schema, native, *others, check=native)
 
 
+def new_q_dtype(a: Any, unscaled: torch.dtype) -> torch.dtype:
+    if a.q_scale is None and a.q_number is None:
+        return unscaled
+    e5m2 = a.k_cache.dtype == torch.float8_e5m2 or a.cache_dtype == "float8_e5m2"
+    return torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
+
+
+def _fake_serving_append(a: Any) -> Any:
+    dtype = new_q_dtype(a, a.q.dtype)
+    return torch.empty_like(a.q) if dtype == a.q.dtype else a.q.new_empty(a.q.shape, dtype=dtype)
+
+
 def _fake_rope_backward(a: Any) -> tuple[Maybe, ...]:
     weights = (a.q_weight, a.k_weight) if a.weight_gradients else (None, None)
     return _like(
@@ -66,22 +83,31 @@ def _fake_rope_backward(a: Any) -> tuple[Maybe, ...]:
 
 
 _define_forward(
-    f"rope(Tensor q, Tensor? k, {ROTATION}) -> (Tensor, Tensor)",
+    f"rope(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
     _native.flat_rope,
     lambda a: _like(a.q, a.k),
     _differentiate_rope,
 )
-_define_forward(f"rope_(Tensor(a!) q, Tensor(b!)? k, {ROTATION}) -> ()", _native.flat_rope)
+_define_forward(f"rope_(Tensor(a!) q, Tensor(b!)? k, {_ROTATION}) -> ()", _native.flat_rope)
 _define_forward(
-    f"rope_append(Tensor q, Tensor k, {ROTATION}, {_APPEND}) -> Tensor",
+    f"rope_append(Tensor q, Tensor k, {_ROTATION}, {_APPEND}) -> Tensor",
     _native.flat_rope_append,
     lambda a: torch.empty_like(a.q),
 )
 _define_forward(
-    f"rope_append_(Tensor(a!) q, Tensor k, {ROTATION}, {_APPEND}) -> ()", _native.flat_rope_append
+    f"rope_append_(Tensor(a!) q, Tensor k, {_ROTATION}, {_APPEND}) -> ()", _native.flat_rope_append
+)
+_define_forward(
+    f"serving_append(Tensor q, Tensor k, {ANY_ROTATION}, Tensor? v, {ANY_CACHE}) -> Tensor",
+    _native.flat_rope_append,
+    _fake_serving_append,
+)
+_define_forward(
+    f"serving_append_(Tensor(a!) q, Tensor k, {ANY_ROTATION}, Tensor? v, {ANY_CACHE}) -> ()",
+    _native.flat_rope_append,
 )
 define(
-    f"rope_backward(Tensor q_upstream, Tensor? k_upstream, Tensor? q, Tensor? k, {ROTATION}, "
+    f"rope_backward(Tensor q_upstream, Tensor? k_upstream, Tensor? q, Tensor? k, {_ROTATION}, "
     "bool weight_gradients) -> (Tensor, Tensor, Tensor, Tensor)",
     _native.rope_backward,
     _fake_rope_backward,

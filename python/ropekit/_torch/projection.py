@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ropekit import _native, _unfused
 from ropekit._arguments import Cache, Norm
-from ropekit._torch.arguments import NO_NORM, flag, split_append, split_norm, split_rope
+from ropekit._torch.arguments import NO_NORM, Maybe, flag, split_append, split_norm
 from ropekit._torch.from_numpy import as_tensor
-from ropekit._torch.library import CACHE, ROTATION
+from ropekit._torch.library import ANY_CACHE, ANY_ROTATION, new_q_dtype
 from ropekit._torch.registry import define
 
 _NORM = "Tensor? x_weight, float x_eps, int x_form"
@@ -44,7 +44,9 @@ def _project_append(a: Any, *, inplace: bool, guard: bool) -> Any:
 
 def _fake_q(a: Any) -> Any:
     width = a.k_cache.shape[-1]
-    return a.x.new_empty((*a.x.shape[:-1], a.wq.shape[0] // width, width))
+    return a.x.new_empty(
+        (*a.x.shape[:-1], a.wq.shape[0] // width, width), dtype=new_q_dtype(a, a.x.dtype)
+    )
 
 
 def _refuse_gradient(arguments: Any) -> NoReturn:
@@ -68,8 +70,8 @@ define(
     check=_native.flat_project,
 )
 define(
-    f"project_append(Tensor x, {_NORM}, Tensor wq, Tensor wk, Tensor wv, Tensor? bq, Tensor? bk, "
-    f"Tensor? bv, {ROTATION}, {CACHE}) -> Tensor",
+    f"project_append(Tensor x, {_NORM}, Tensor wq, Tensor wk, Tensor? wv, Tensor? bq, Tensor? bk, "
+    f"Tensor? bv, {ANY_ROTATION}, {ANY_CACHE}) -> Tensor",
     _project_append,
     _fake_q,
     _refuse_gradient,
@@ -106,7 +108,7 @@ def project_append(
     x: Tensor,
     wq: Tensor,
     wk: Tensor,
-    wv: Tensor,
+    wv: Maybe,
     table: Any,
     positions: Any,
     cache: Cache,
@@ -114,8 +116,9 @@ def project_append(
 ) -> Any:
     weights = as_tensor("wq", wq), as_tensor("wk", wk), as_tensor("wv", wv)
     # These start with q and k, and with v, which do not exist yet.
-    rotated, rotation = split_rope(x, None, table, positions, options)
-    appended, append_options = split_append(x, options["v_norm"], cache)
+    rotated, rotation, appended, append_options, serving = split_append(
+        x, None, None, table, positions, cache, options
+    )
     return torch.ops.ropekit.project_append.default(
         *_input(x, options["norm"]),
         *weights,
@@ -124,4 +127,6 @@ def project_append(
         *rotation,
         *_fields(appended, 1),
         *append_options,
+        as_tensor("q_scale", serving.q_scale),
+        *serving[1:],
     )

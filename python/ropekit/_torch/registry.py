@@ -41,7 +41,9 @@ def _require_one_device(arguments: Any, host_inputs: Collection[str]) -> None:
     tensors = [pair for pair in arguments._asdict().items() if isinstance(pair[1], Tensor)]
     first_name, first = tensors[0]
     for name, tensor in tensors:
-        if tensor.device != first.device and not (name in host_inputs and tensor.is_cpu):
+        # On a GPU the native module decides whether a scalar may stand for a number.
+        may_be_on_host = name in host_inputs or (first.is_cuda and tensor.ndim == 0)
+        if tensor.device != first.device and not (may_be_on_host and tensor.is_cpu):
             raise ValueError(
                 f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}"
             )

@@ -56,19 +56,34 @@ struct Added {
   StridedPtr<T> residual;
   StridedPtr<T> bias;
   StridedPtr<T> sum;
+  StridedPtr<float> wide_residual;  // these take the place of the three above
+  StridedPtr<float> wide_sum;
   bool round;
 
   HWY_INLINE Added(const Row& row, int64_t stride, const Extras& extras, bool store_sum)
-      : from{static_cast<T*>(row.from), stride},
-        residual(row_ptr<T>(extras.residual, row)),
-        bias(row_ptr<T>(extras.bias, row)),
-        sum(store_sum ? row_ptr<T>(extras.sum, row) : StridedPtr<T>{}),
-        round(extras.round_sum) {}
+      : from{static_cast<T*>(row.from), stride}, round(extras.round_sum) {
+    if (extras.residual.dtype == kDType<T>) {
+      residual = row_ptr<T>(extras.residual, row);
+      bias = row_ptr<T>(extras.bias, row);
+      if (store_sum) sum = row_ptr<T>(extras.sum, row);
+    } else {
+      wide_residual = row_ptr<float>(extras.residual, row);
+      if (store_sum) wide_sum = row_ptr<float>(extras.sum, row);
+    }
+  }
 
   template <typename Extent>
   HWY_INLINE Block operator()(int64_t i, Extent extent) const {
     Block z = load(from, i, extent);
-    if (residual.data == nullptr) return z;
+    if (residual.data == nullptr) {
+      if (kIsFloat<T> || wide_residual.data == nullptr) return z;
+      prefetch_along(wide_residual, i);
+      z = z + convert<float, T>(load(wide_residual, i, extent));
+      if (wide_sum.data == nullptr) return z;
+      prefetch_along(wide_sum, i);
+      store(reorder<T, float>(z), wide_sum, i, extent);
+      return z;
+    }
     prefetch_along(residual, i);
     z = z + load(residual, i, extent);
     if (bias.data != nullptr) z = z + load(bias, i, extent);
@@ -203,7 +218,7 @@ bool is_dense(const Extras& extras) {
 template <typename T, WeightKind kKind>
 HWY_NOINLINE void scale_with_extras(const Operand& operand, const Extras& extras, bool dense,
                                     const Weights& weights, const Tile& tile, const Rms& rms) {
-  const DType dtype = is_compute_type(operand.out.dtype) ? operand.out.dtype : kDType<T>;
+  const DType dtype = operand.result_dtype();
   constexpr bool kRegular = Weigh<T, kKind>::kRegular;
   for_blocks<kRegular>(tile.rows, operand.width, dense, [&](const Row& row) RK_INLINE_LAMBDA {
     const AnyPtr to({.data = row.to, .channel = tile.to_stride, .dtype = dtype}, 0);
@@ -249,7 +264,7 @@ bool finish(const Operand& operand, const Extras& extras, const Weights& weights
     }
   }
   const Norm& norm = operand.norm;
-  const bool converts = operand.out.dtype != kDType<T> && is_compute_type(operand.out.dtype);
+  const bool converts = operand.result_dtype() != kDType<T>;
   const bool dense = tile.dense() && weights.dense() && is_dense(extras);
   bool moved_on = false;
   weights.with_kind(dense && !converts, [&](auto kind) HWY_ATTR {

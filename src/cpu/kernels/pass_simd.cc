@@ -1,5 +1,5 @@
 // One task's share of a pass. Every stage rounds to T, so the stages can hand a tile on in the
-// output's own memory, or in scratch where the output is fp8.
+// output's own memory, or in scratch where the output is quantised.
 #include <memory>
 #include <utility>
 
@@ -13,58 +13,86 @@ HWY_BEFORE_NAMESPACE();
 namespace rk::cpu::RK_ISA {
 namespace {
 
-// The saturated e4m3 code of each lane.
-HWY_INLINE Bits to_fp8(Vec v) {
-  constexpr uint32_t kLargest = 0x43E00000;         // 448
-  constexpr uint32_t kLeastExponent = 121U << 23U;  // 2^-6
-  const hn::RebindToSigned<decltype(kU32)> signed_tag;
-  const auto as_signed = [&](Bits bits) RK_INLINE_LAMBDA { return hn::BitCast(signed_tag, bits); };
-  const auto size = hn::Min(as_signed(bits_of(hn::Abs(v))), as_signed(constant(kLargest)));
-  const Bits exponent =
-      hn::BitCast(kU32, hn::Max(size, as_signed(constant(kLeastExponent)))) & constant(0x7F800000);
-  // Adding 2^20 times that power of two rounds to eighths of it, and leaves their count in the
-  // sum's lowest bits.
-  const Vec sum = hn::BitCast(kF32, size) + from_bits(exponent + constant(20U << 23U));
-  const Bits code = bits_of(sum) + hn::ShiftRight<20>(exponent - constant(kLeastExponent));
-  const Bits sign = hn::ShiftRight<24>(bits_of(v)) & constant(0x80);
-  return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(v)), constant(0x7F), code) | sign;
-}
+template <uint32_t kMantissaBits, uint32_t kBias, uint32_t kLargest>
+struct Fp8 {
+  // The saturated code of each lane.
+  static HWY_INLINE Bits codes(Vec v) {
+    constexpr uint32_t kLeastExponent = (128 - kBias) << 23U;
+    constexpr uint32_t kDropped = 23 - kMantissaBits;
+    const hn::RebindToSigned<decltype(kU32)> signed_tag;
+    const auto as_signed = [&](Bits bits)
+                               RK_INLINE_LAMBDA { return hn::BitCast(signed_tag, bits); };
+    const auto size =
+        hn::Min(as_signed(bits_of(hn::Abs(v))), as_signed(bits_of(hn::Set(kF32, kLargest))));
+    const Bits exponent = hn::BitCast(kU32, hn::Max(size, as_signed(constant(kLeastExponent)))) &
+                          constant(0x7F800000);
+    // Adding 2^kDropped times that power of two rounds to the format's steps, and leaves their
+    // count in the sum's lowest bits.
+    const Vec sum = hn::BitCast(kF32, size) + from_bits(exponent + constant(kDropped << 23U));
+    const Bits code = bits_of(sum) + hn::ShiftRight<kDropped>(exponent - constant(kLeastExponent));
+    const Bits sign = hn::ShiftRight<24>(bits_of(v)) & constant(0x80);
+    return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(v)), constant(0x7F), code) | sign;
+  }
+};
 
-template <typename T>
+using E4M3 = Fp8<3, 7, 448>;
+using E5M2 = Fp8<2, 15, 57'344>;
+
+template <typename T, typename Format>
 HWY_INLINE void store_fp8(Block v, uint8_t* to) {
   const hn::Rebind<uint8_t, decltype(kU16)> bytes;
-  const auto first = hn::BitCast(kU16, to_fp8(v.first));
-  const auto second = hn::BitCast(kU16, to_fp8(v.second));
+  const auto first = hn::BitCast(kU16, Format::codes(v.first));
+  const auto second = hn::BitCast(kU16, Format::codes(v.second));
   const auto words =
       kIsBF16<T> ? hn::InterleaveEven(kU16, first, second) : hn::ConcatEven(kU16, second, first);
   hn::StoreU(hn::TruncateTo(bytes, words), bytes, to);
 }
 
-template <typename T, bool kRegular>
-HWY_NOINLINE void quantise(const Operand& operand, const Tile& tile, bool dense) {
+// `Format` is an Fp8 or a 16-bit type.
+template <typename T, typename Format, bool kRegular>
+HWY_NOINLINE void quantise_rows(const Operand& operand, const Tile& tile, bool dense) {
+  using Stored = std::conditional_t<std::is_empty_v<Format>, uint8_t, Format>;
+  const View& out = operand.out;
   const auto* scales = static_cast<const float*>(operand.scale.data);
   for (const Row& row : tile.rows) {
     const Token& token = row.place->token;
+    const int64_t offset =
+        operand.to_cache ? out.offset(token.block, token.slot, row.head) : row.offset_in(out);
     const StridedPtr<T> from{static_cast<T*>(row.from), tile.from_stride};
-    const StridedPtr<uint8_t> to{static_cast<uint8_t*>(operand.out.data) +
-                                     operand.out.offset(token.block, token.slot, row.head),
-                                 operand.out.channel};
-    const Block scale = splat(scales == nullptr ? 1 : scales[row.head * operand.scale.head]);
+    const StridedPtr<Stored> to{static_cast<Stored*>(out.data) + offset, out.channel};
+    const Block scale =
+        splat(scales == nullptr ? operand.fixed_scale : scales[row.head * operand.scale.head]);
     const Row later = tile.later(row);
     for_blocks<kRegular>(operand.width, dense,
                          [&]<typename Extent>(int64_t i, Extent extent) RK_INLINE_LAMBDA {
                            prefetch<T>(later.from, i);
-                           prefetch<uint8_t>(later.to, i);
-                           const Block v = load(from, i, extent) / scale;
-                           if constexpr (std::is_same_v<Extent, Whole>) {
-                             store_fp8<T>(v, to.data + i);
+                           prefetch<Stored>(later.to, i);
+                           const Block v = load(from, i, extent);
+                           if constexpr (sizeof(Stored) == 2) {
+                             store(convert<T, Stored>(v), to, i, extent);
+                           } else if constexpr (std::is_same_v<Extent, Whole>) {
+                             store_fp8<T, Format>(v / scale, to.data + i);
                            } else {
                              uint8_t codes[kBlock];
-                             store_fp8<T>(v, codes);
+                             store_fp8<T, Format>(v / scale, codes);
                              copy_strided({codes}, to + i, extent.count);
                            }
                          });
   }
+}
+
+template <typename T>
+void quantise(const Operand& operand, const Tile& tile) {
+  const DType dtype = operand.out.dtype;
+  const bool dense = tile.from_stride == 1 && is_dense(operand.out);
+  with_form(dense, [&](auto regular) HWY_ATTR {
+    if constexpr (kIsFloat<T>) {
+      if (dtype == DType::kFloat16) return quantise_rows<T, F16, regular>(operand, tile, dense);
+      if (dtype == DType::kBFloat16) return quantise_rows<T, BF16, regular>(operand, tile, dense);
+    }
+    if (dtype == DType::kFloat8E5M2) return quantise_rows<T, E5M2, regular>(operand, tile, dense);
+    quantise_rows<T, E4M3, regular>(operand, tile, dense);
+  });
 }
 
 // A rotation from one unbroken fp32 array to another waits only for memory. On Zen 3 the hardware
@@ -81,7 +109,7 @@ class OperandStages {
   OperandStages(const Operand& operand, const Extras& extras, const TaskRange& range,
                 Scratch& scratch)
       : operand_(&operand), norm_(operand, extras, range, scratch) {
-    if (operand.out.dtype == DType::kFloat8E4M3FN && (operand.norm || operand.rotate)) {
+    if (operand.quantises() && (operand.norm || operand.rotate)) {
       between_ = scratch.take<std::byte>(tile_bytes(operand));
     }
   }
@@ -109,10 +137,8 @@ class OperandStages {
     }
     if (stage == NormStage::kAfterRotation) norm_.run(extras, next_stage());
     with_type(operand.in.dtype, [&]<typename T>(T) HWY_ATTR {
-      if (operand.out.dtype == DType::kFloat8E4M3FN) {
-        const bool dense = next_stage().from_stride == 1 && is_dense(operand.out);
-        with_form(dense,
-                  [&](auto regular) HWY_ATTR { quantise<T, regular>(operand, tile, dense); });
+      if (operand.quantises()) {
+        quantise<T>(operand, next_stage());
       } else if (!started) {
         copy_channels<T>(tile, 0, operand.width);
       }

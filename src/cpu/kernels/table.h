@@ -15,8 +15,8 @@ struct TableRows {
   int64_t pairs;
   float scale;
   DType dtype;
-  void* cos;  // dense [rows, pairs]
-  void* sin;
+  void* halves[2];  // cos and sin
+  int64_t row_strides[2];
 };
 
 RK_DECLARE_PER_ISA(void fill_rows(const TableRows& table, int64_t begin, int64_t end))

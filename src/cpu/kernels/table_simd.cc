@@ -67,8 +67,8 @@ void fill_rows_of(const TableRows& table, int64_t begin, int64_t end) {
       const int64_t count = std::min(kChunk, table.pairs - first);
       cos_sin(static_cast<float>(row), table.frequencies + first, count, values[0], values[1]);
       for (const int which : {0, 1}) {
-        T* data = static_cast<T*>(which == 0 ? table.cos : table.sin);
-        const StridedPtr<T> ptr{data + (row * table.pairs) + first};
+        T* data = static_cast<T*>(table.halves[which]);
+        const StridedPtr<T> ptr{data + (row * table.row_strides[which]) + first};
         for_blocks<false>(count, true, [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
           store(reorder<float, T>(load(values[which] + i) * splat(table.scale)), ptr, i, extent);
         });

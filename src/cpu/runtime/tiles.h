@@ -15,7 +15,7 @@ namespace rk::cpu {
 
 inline int64_t element_size(const View& view) {
   if (view.dtype == DType::kFloat32) return 4;
-  return view.dtype == DType::kFloat8E4M3FN ? 1 : 2;
+  return is_fp8(view.dtype) ? 1 : 2;
 }
 
 // One task's working memory. Its size depends on widths, never on the number of tokens, and all but

@@ -74,6 +74,16 @@ class RowMap {
     return x;
   }
 
+  // Likewise from an fp32 tensor.
+  RK_DEVICE FragmentValues<T> load_floats(const char* first, int f) const {
+    constexpr int kSize = sizeof(float);
+    Two<Words<kVecSize<T>>> x = {};
+    for_each_part(f, [&](int i, int p) {
+      load_part<C::kVec * kSize>(x[i], p, first + (offset(f, i, p) * kSize));
+    });
+    return unpack<float, kVecSize<T>>(x);
+  }
+
   RK_DEVICE RawWeights<C> load_weights(const Settings& settings, const Tensor32& weight,
                                        const char* first, int f) const {
     RawWeights<C> weights;
@@ -105,9 +115,9 @@ class RowMap {
     }
   }
 
-  RK_DEVICE void prefetch(const char* first) const {
+  RK_DEVICE void prefetch(const char* first, int size = sizeof(T)) const {
     for_each_vec([&](int columns, bool present) {
-      if (present) ptx::prefetch_l2(first + (columns * int{sizeof(T)}));
+      if (present) ptx::prefetch_l2(first + (columns * size));
     });
   }
 

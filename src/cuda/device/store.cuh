@@ -1,4 +1,4 @@
-// Stores a thread's heads to a view or a cache slot, quantised if the cache is fp8.
+// Stores a thread's heads to a view or a cache slot, quantised if that is narrower than T.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -11,7 +11,8 @@ namespace rk::cuda {
 
 // Out of line: before sm_89 the conversion is a long sequence.
 template <typename T>
-__device__ __noinline__ Two<Words<kVecSize<T> / 4>> quantised(Fragment fragment, float scale) {
+__device__ __noinline__ Two<Words<kVecSize<T> / 4>> quantised(Fragment fragment, float scale,
+                                                              DType dtype) {
   FragmentValues<T> x = unpack<T>(fragment);
   if (sizeof(T) == 2 && is_safe_divisor(scale)) {
     // Dividends beyond divide_short()'s bounds saturate or vanish, whatever their last bits.
@@ -24,13 +25,28 @@ __device__ __noinline__ Two<Words<kVecSize<T> / 4>> quantised(Fragment fragment,
   } else {
     x = each([&](float value) { return value / scale; }, x);
   }
-  return tabulate<2>([&](int i) {
-    const auto two_bytes = [&](int k) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2({x[i][k], x[i][k + 1]}, __NV_SATFINITE, __NV_E4M3);
-    };
-    return tabulate<kVecSize<T> / 4>(
-        [&](int word) { return two_bytes(4 * word) | two_bytes((4 * word) + 2) << 16; });
-  });
+  const auto encode = [&](__nv_fp8_interpretation_t format) {
+    return tabulate<2>([&](int i) {
+      const auto two_bytes = [&](int k) -> uint32_t {
+        return __nv_cvt_float2_to_fp8x2({x[i][k], x[i][k + 1]}, __NV_SATFINITE, format);
+      };
+      return tabulate<kVecSize<T> / 4>(
+          [&](int word) { return two_bytes(4 * word) | two_bytes((4 * word) + 2) << 16; });
+    });
+  };
+  return dtype == DType::kFloat8E5M2 ? encode(__NV_E5M2) : encode(__NV_E4M3);
+}
+
+// Of an output that is quantised.
+template <typename T>
+RK_DEVICE bool has_16_bits(DType dtype) {
+  return sizeof(T) == 4 && is_compute_type(dtype);
+}
+
+// A fragment of fp32 in a 16-bit type.
+RK_DEVICE Two<Words<2>> halved(const Fragment& fragment, DType dtype) {
+  const FragmentValues<float> x = unpack<float>(fragment);
+  return dtype == DType::kFloat16 ? pack<Half>(x) : pack<BFloat>(x);
 }
 
 template <typename C>
@@ -41,7 +57,9 @@ class HeadWriter {
     Two<int> vectors = map.vectors;
     if (settings.has(kMovesChannels))
       vectors = vectors_of(map.layout, map.index, settings.has(kWriteInterleaved));
-    const int bytes = settings.has(kQuantise) ? C::kVec : C::kAccessBytes;
+    const int quantised_bytes =
+        has_16_bits<typename C::T>(operand.out.dtype) ? 2 * C::kVec : C::kVec;
+    const int bytes = settings.has(kQuantise) ? quantised_bytes : C::kAccessBytes;
     first_ =
         keep_in_register(step(step(operand.out.data, map.head, strides_.head), vectors[0], bytes));
     gap_ = vectors[1] - vectors[0];
@@ -59,6 +77,15 @@ class HeadWriter {
       for (int h = 0; h < C::kHeads; ++h) store_head(map, settings, h, x[h / C::kPack]);
       return;
     }
+    const DType dtype = operand.out.dtype;
+    if constexpr (sizeof(typename C::T) == 4) {
+      if (has_16_bits<float>(dtype)) {
+#pragma unroll
+        for (int h = 0; h < C::kHeads; ++h)
+          store_head(map, settings, h, halved(x[h / C::kPack], dtype));
+        return;
+      }
+    }
     const Tensor32& scale = operand.scale;
     Two<Words<kVecSize<typename C::T> / 4>> bytes;
 #pragma unroll
@@ -66,7 +93,9 @@ class HeadWriter {
       if (!map.has_head(h)) break;
       if (h % C::kPack == 0 || scale.strides.head != 0) {
         const char* address = step(scale.data, map.head + h, scale.strides.head);
-        bytes = quantised<typename C::T>(x[h / C::kPack], *reinterpret_cast<const float*>(address));
+        const float divisor =
+            scale.data == nullptr ? operand.fixed_scale : *reinterpret_cast<const float*>(address);
+        bytes = quantised<typename C::T>(x[h / C::kPack], divisor, dtype);
       }
       store_head(map, settings, h, bytes);
     }

@@ -53,8 +53,10 @@ class TokenLoader {
 
   // Starts to load the ids.
   RK_DEVICE void load(const IndexParams& index) {
-    positions_[0] = load_index(position(index, 0, 0), index.position_words);
-    if (kSlots) slot_id_ = load_index(slot(index, 0), index.slot_words);
+    positions_[0] =
+        load_index(position(index, 0, 0), index.position_words, kFixed ? index.fixed_id : 0);
+    if (kSlots)
+      slot_id_ = load_index(slot(index, 0), slot_words(index, 0), kFixed ? UINT32_MAX : 0);
 #pragma unroll
     for (int axis = 1; axis < kAxes; ++axis)
       positions_[axis] =
@@ -68,7 +70,7 @@ class TokenLoader {
       if (index.position_words > 0 && (axis == 0 || axis < index.axes))
         ptx::prefetch_l2(position(index, further, axis));
     }
-    if (has_slots(index)) ptx::prefetch_l2(slot(index, further));
+    if (kSlots && slot_words(index, further) > 0) ptx::prefetch_l2(slot(index, further));
   }
 
   // If `reports`, this thread tells the host about a bad token.
@@ -78,6 +80,7 @@ class TokenLoader {
     Words<kMaxAxes> rows = {id + (b * index.batch_step) + (s * index.token_step)};
     const uint32_t slot = has_slots(index) ? slot_id_.low : rows[0];
     bool in_range = (slot_id_.high == 0) & (id < index.id_limit) & (slot < index.slot_limit);
+    if (kSlots && kFixed) in_range &= slot != index.padding_slot;
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
       if (axis > 0) rows[axis] = positions_[axis].low;
@@ -96,10 +99,15 @@ class TokenLoader {
 
  private:
   static constexpr bool kSlots = C::takes(kToCache);
+  static constexpr bool kFixed = C::takes(kFixedIndices);
   static constexpr int kAxes = C::takes(kMultiAxis) ? kMaxAxes : 1;
 
   RK_DEVICE static bool has_slots(const IndexParams& index) {
     return kSlots && index.slot_words > 0;
+  }
+
+  RK_DEVICE int slot_words(const IndexParams& index, int further) const {
+    return !kFixed || s + further < index.slot_tokens ? index.slot_words : 0;
   }
 
   RK_DEVICE const char* position(const IndexParams& index, int further, int axis) const {
@@ -110,8 +118,8 @@ class TokenLoader {
     return step(index.slots, b, s + further, index.slot_strides);
   }
 
-  RK_DEVICE static RawIndex load_index(const char* address, int words) {
-    Words<2> raw = {};
+  RK_DEVICE static RawIndex load_index(const char* address, int words, uint32_t otherwise = 0) {
+    Words<2> raw = {otherwise};
     if (words > 0) load_part<4>(raw, 0, address);
     if (words > 1) load_part<4>(raw, 1, address + 4);
     return bits_as<RawIndex>(raw);

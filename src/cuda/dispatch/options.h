@@ -32,7 +32,7 @@ enum Option : Options {
   kMultiAxis = 1U << 17,
 
   kToCache = 1U << 18,
-  kQuantise = 1U << 19,
+  kQuantise = 1U << 19,  // to fp8, or from fp32 to 16 bits
 
   kResidual = 1U << 20,  // in a gradient, the sum's own gradient
   kSum = 1U << 21,
@@ -45,6 +45,9 @@ enum Option : Options {
   kConvertedOutput = 1U << 28,  // to a compute type other than T
 
   kUnalignedInput = 1U << 29,  // for the kernel's access width; the other tensors are aligned
+
+  kWideResidual = 1U << 30,  // it and the sum are fp32, and T is not
+  kFixedIndices = 1U << 31,  // a start or a padding slot by value, or slots that end early
 };
 
 inline constexpr Options kGate = kGateAfter | kGateFirst;

@@ -87,7 +87,8 @@ struct SmemLayout {
 };
 
 // A token is surely valid if its id is below `id_limit`, on each axis its position, id + b *
-// batch_step + s * token_step, below `row_limit`, and its slot below `slot_limit`.
+// batch_step + s * token_step, below `row_limit`, and its slot below `slot_limit` and not
+// `padding_slot`.
 struct IndexParams {
   const char* positions = nullptr;
   const char* slots = nullptr;
@@ -103,6 +104,9 @@ struct IndexParams {
   int32_t axes = 1;
   FastDivmod block_size;
   bool dense = false;
+  uint32_t padding_slot = UINT32_MAX;
+  int32_t slot_tokens = 0;  // of a batch row that have a slot to load
+  uint32_t fixed_id = 0;    // where there are no ids
 };
 
 struct TableParams {
@@ -117,6 +121,7 @@ struct alignas(16) QkvOperand {
   Tensor32 out;
   Tensor32 weight;
   Tensor32 scale;
+  float fixed_scale = 1;
 };
 
 // What small passes read comes first: each line of parameters that is touched is a cache miss.

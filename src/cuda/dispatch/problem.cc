@@ -22,7 +22,8 @@ void for_each_view(Backward& call, int i, const Visit& visit) {
 
 void merge_heads(Backward& call, int i) {
   Operand& operand = call.pass.operands[i];
-  if (!operand.norm.across_heads || operand.rotate || operand.to_cache) return;
+  if (!operand.norm.across_heads || operand.rotate || operand.to_cache || operand.quantises())
+    return;
   bool end_to_end = true;
   const auto check = [&](const View& view) {
     end_to_end = end_to_end && (!view || view.head == view.channel * operand.width);
@@ -83,7 +84,10 @@ Settings operand_settings(const Backward& call, int i) {
     settings.options |= option_if(option, on);
   };
   set(kToCache, operand.to_cache);
-  set(kQuantise, operand.scale);
+  set(kQuantise, operand.quantises());
+  const Slots& slots = pass.slots;
+  set(kFixedIndices, ((operand.rotate || slots.used) && pass.positions.fixed_start != 0) ||
+                         slots.padding != -1 || slots.tokens < pass.tokens);
   if (operand.rotate) {
     set(kReadInterleaved, rotation.read_interleaved);
     set(kWriteInterleaved, rotation.write_interleaved);
@@ -104,11 +108,12 @@ Settings operand_settings(const Backward& call, int i) {
   set(kSum, extras.sum);
   set(kBias, extras.bias);
   set(kUnroundedSum, extras.residual && !extras.round_sum);
+  set(kWideResidual, extras.residual && extras.residual.dtype != pass.dtype());
   set(kGateAfter, extras.gate && !extras.gate_first);
   set(kGateFirst, extras.gate && extras.gate_first);
   set(kWidened, extras.widened);
   set(kInverseRms, extras.inverse_rms);
-  set(kConvertedOutput, !operand.to_cache && operand.out.dtype != pass.dtype());
+  set(kConvertedOutput, operand.result_dtype() != pass.dtype());
   return settings;
 }
 
@@ -170,8 +175,8 @@ void Problem::analyse() {
     align(operand.in, input_vec);
     for_each_view(call, i, [&](View& view) { align(view, vec); });
     if (operand.heads == 1) call.weight_gradient[i].head = 0;
-    if (operand.to_cache)
-      allow(vec, has_32_bit_strides(operand.scale) ? alignment_of(operand.out) : 0);
+    if (operand.to_cache) allow(vec, alignment_of(operand.out));
+    if (!has_32_bit_strides(operand.scale)) vec = 0;
     const int cuts = operand.width | (operand.rotate ? operand.offset | rotation.pairs : 0);
     allow(vec, cuts & -cuts);
 

@@ -26,6 +26,10 @@ IndexParams index_params(const Pass& pass) {
   const auto clipped = [](int64_t count) {
     return static_cast<uint32_t>(std::clamp<int64_t>(count, 0, INT32_MAX));
   };
+  // No limit admits what does not fit.
+  const auto as_id = [](int64_t id) {
+    return std::in_range<uint32_t>(id) ? static_cast<uint32_t>(id) : UINT32_MAX;
+  };
   const auto words = [](const View& ids) { return ids ? size_of(ids.dtype) / 4 : 0; };
   const bool own_rows = positions.source == PositionSource::kTableRows;
   const bool starts = positions.source == PositionSource::kStarts;
@@ -44,6 +48,9 @@ IndexParams index_params(const Pass& pass) {
           simple ? clipped(starts && positions.run != 0 ? rows - positions.run + 1 : rows) : 0,
       .row_limit = clipped(rows),
       .slot_limit = clipped(pass.slots.used ? pass.slots.capacity : INT32_MAX),
+      .padding_slot = as_id(pass.slots.padding),
+      .slot_tokens = static_cast<int32_t>(clipped(pass.slots.tokens)),
+      .fixed_id = as_id(positions.fixed_start),
       .batch_step = starts ? clipped(positions.batch_step) : 0,
       .token_step = own_rows || starts ? 1U : 0U,
       .position_words = words(positions.ids),
@@ -151,7 +158,8 @@ QkvParams qkv_params(const Problem& problem, const Plan& plan, ErrorFlag* error)
     const Operand& operand = pass.operands[i];
     params.operands[i] = {
         plan.layouts[i],       problem.settings[i],           narrowed(operand.in),
-        narrowed(operand.out), narrowed(operand.norm.weight), narrowed(operand.scale)};
+        narrowed(operand.out), narrowed(operand.norm.weight), narrowed(operand.scale),
+        operand.fixed_scale};
     params.smem[i] = plan.smem[i];
   }
   return params;

@@ -60,7 +60,8 @@ namespace variant_list {
 
 // Sets of options that variants are compiled for.
 constexpr Options kLeanRope = kStepwise | kToCache;
-constexpr Options kRope = kLeanRope | kReadInterleaved | kWriteInterleaved | kInverse | kQuantise;
+constexpr Options kServing = kLeanRope | kQuantise | kFixedIndices;
+constexpr Options kRope = kServing | kReadInterleaved | kWriteInterleaved | kInverse;
 constexpr Options kAnyRope = kRope | kMovesChannels | kScaledTable | kMultiAxis;
 constexpr Options kFullWidthRope = kRope | kFullWidthTable | kTiesAway;
 constexpr Options kLeanNorm = kNorm | kWeighted | kDivide | kRoundBeforeWeight;
@@ -72,6 +73,7 @@ constexpr Options kResidualRows = kRows | kResidual | kSum;
 constexpr Options kGatedRows = kRows | kGate;
 constexpr Options kAnyRows =
     kResidualRows | kGatedRows | kBias | kUnroundedSum | kWidened | kInverseRms | kConvertedOutput;
+constexpr Options kWideSum = kResidual | kUnroundedSum | kWideResidual;
 constexpr Options kQkvGradient = (kRope & ~(kToCache | kQuantise)) | kAnyWidthNorm;
 
 class Builder {
@@ -120,6 +122,12 @@ class Builder {
     add({kRowNorm, full_, 1, kBlock, kAny, kSame, kGatedRows, 1024});
     add({kRowNorm, full_, 1, kBlock, kAny, kAny, kAnyRows, 1024});
     add({kRowNorm, full_, 2, kBlock, kAny, kAny, kAnyRows | kUnalignedInput, 1024});
+    if (full_ == 4) return;
+    const Options wide = kAnyWidthNorm | kWeightPerHead | kSum | kWideSum;
+    for (const auto [vec, fragments] : narrow_rows())
+      add({kRowNorm, vec, fragments, kShuffle, kAny, kAny, wide, fragments > 1 ? 512 : 1024,
+           kWideSum});
+    add({kRowNorm, full_, 1, kBlock, kAny, kAny, wide, 1024, kWideSum});
   }
 
   // Passes with no norm.
@@ -129,6 +137,8 @@ class Builder {
       if (vec == full_) {
         for (const Storage table : {kSame, kFloat32})
           add({kQkv, vec, fragments, kShuffle, table, kSame, fragments == 1 ? kLeanRope : kRope});
+        for (const Storage table : {kSame, kFloat32})
+          if (fragments == 1) add({kQkv, vec, fragments, kShuffle, table, kSame, kServing});
         add({kQkv, vec, fragments, kShuffle, kSame, kSame, kAnyRope});
         if (full_ == 8) add({kQkv, vec, fragments, kShuffle, kAny, kSame, kFullWidthRope, 768});
       } else {
@@ -152,6 +162,7 @@ class Builder {
     add_qkv(kShuffle, kFloat32, kSame, usual, other);
     for (const Storage table : {kSame, kFloat32}) {
       add_qkv(kShuffle, table, kFloat32, usual, other);
+      if (fragments == 1) add_qkv(kShuffle, table, kSame, kServing | kLeanNorm, other);
       add_qkv(kShuffle, table, kSame, kAnyRope | kNorm128 | kNormAfterRotation, other);
       add_qkv(kSmem, table, kSame, kRope | kAnyWidthNorm | one_head, other);
     }

@@ -107,6 +107,12 @@ class GenericRow {
     return x;
   }
 
+  RK_DEVICE FragmentValues<T> load_floats(const View& view, int head,
+                                          const Two<int>& channels) const {
+    return tabulate<2>(
+        [&](int i) { return Values<T>{value_at(view, offset(view, head), channels[i])}; });
+  }
+
   // The channel that the rotation writes at `channel`, in both vectors.
   RK_DEVICE Fragment load_rotated(const View& view, int head, int channel) const {
     const int pairs = shape.layout.rotated_fragments;
@@ -135,10 +141,8 @@ class GenericRow {
 
   RK_DEVICE FragmentValues<T> weights(int head, const Two<int>& channels) const {
     const View& weight = operand.norm.weight;
-    return with_unit_offset(
-        settings, tabulate<2>([&](int i) {
-          return Values<T>{weight ? value_at(weight, offset(weight, head), channels[i]) : 1};
-        }));
+    return with_unit_offset(settings, weight ? load_floats(weight, head, channels)
+                                             : FragmentValues<T>{Values<T>{1}, Values<T>{1}});
   }
 
   // Stores what a fragment became, in elements of any size.
@@ -194,6 +198,8 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     const View& side_view = settings.has(kGate) ? extras.gate : extras.residual;
     const bool norm_last = settings.has(kNormAfterRotation);
     const auto input = [&](Fragment& x, int head, const Two<int>& channels) {
+      if (settings.has(kWideResidual))
+        return unpack<T>(x) + row.load_floats(side_view, head, channels);
       return norm_input<T>(settings, x, row.load(side_view, head, channels),
                            [&] { return row.load(extras.bias, head, channels); });
     };
@@ -224,7 +230,11 @@ __global__ void __launch_bounds__(C::kMaxThreads)
             settings,
             normalised<T>(settings, values, x, Array<Rms, 1>{rms}) * row.weights(head, channels),
             row.load(extras.gate, head, channels));
-        if (extras.sum) row.store(extras.sum, head, channels, x);
+        if (extras.sum && settings.has(kWideResidual)) {
+          row.store(extras.sum, head, channels, pack<float>(values));
+        } else if (extras.sum) {
+          row.store(extras.sum, head, channels, x);
+        }
         with_type(settings.has(kConvertedOutput) ? operand.out.dtype : kDType<T>,
                   [&](auto element) {
                     const auto result = pack<decltype(element)>(y);
@@ -238,12 +248,16 @@ __global__ void __launch_bounds__(C::kMaxThreads)
         x = pack<T>(y);
       }
       if (!norm_last && row.is_rotated(fragment)) x = row.rotated(x, fragment);
-      if (settings.has(kQuantise)) {
-        const float scale = row.float_at(operand.scale, head);
-        row.store(operand.out, head, row.writes(fragment), quantised<T>(x, scale), true);
-      } else {
-        row.store(operand.out, head, row.writes(fragment), x, operand.to_cache);
+      const auto store = [&](const auto& words) {
+        row.store(operand.out, head, row.writes(fragment), words, operand.to_cache);
+      };
+      const DType dtype = operand.out.dtype;
+      if (!settings.has(kQuantise)) return store(x);
+      if constexpr (sizeof(T) == 4) {
+        if (has_16_bits<T>(dtype)) return store(halved(x, dtype));
       }
+      store(quantised<T>(x, operand.scale ? row.float_at(operand.scale, head) : operand.fixed_scale,
+                         dtype));
     });
   }
 }

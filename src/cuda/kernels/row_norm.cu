@@ -10,6 +10,10 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   using T = typename C::T;
   // Loading everything at once saves trips to L2, where registers allow it.
   constexpr bool kLoadsAtOnce = C::kFragments * kVecSize<T> <= 16;
+  // A variant that takes an fp32 residual takes no other.
+  constexpr bool kWide = C::takes(kWideResidual);
+  constexpr int kSideSize = kWide ? sizeof(float) : sizeof(T);
+  static_assert(kLoadsAtOnce || !kWide);
   wait_for_previous_kernel();
   const RowMap<C> map(params);
   if (map.row >= params.rows) return;
@@ -18,35 +22,47 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   const int weight_size = element_size(C::weight_dtype(params.weight.dtype));
   const auto [b, s] = params.tokens.per_batch_row.divide(map.token);
   const char* in = keep_in_register(map.first(params.in, b, s));
-  const char* side_in = keep_in_register(map.first(params.side, b, s));
+  const char* side_in = keep_in_register(map.first(params.side, b, s, kSideSize));
   const char* weight = keep_in_register(map.first(params.weight, b, s, weight_size));
 
   auto x = tabulate<C::kFragments>(
       [&](int f) { return map.template load<!C::takes(kUnalignedInput)>(in, f); });
   Array<Fragment, C::kFragments> side = {};
+  Array<FragmentValues<T>, C::kFragments> inputs;
   Array<RawWeights<C>, C::kFragments> weights;
 #pragma unroll
   for (int f = 0; f < C::kFragments && kLoadsAtOnce; ++f) {
-    if (has_side) side[f] = map.load(side_in, f);
+    if constexpr (kWide) {
+      inputs[f] = map.load_floats(side_in, f);
+    } else if (has_side) {
+      side[f] = map.load(side_in, f);
+    }
     weights[f] = map.load_weights(settings, params.weight, weight, f);
   }
   if (s + params.tokens.ahead < params.tokens.per_batch_row.value) {
     map.prefetch(step(in, params.tokens.ahead, params.in.strides.token));
-    if (has_side) map.prefetch(step(side_in, params.tokens.ahead, params.side.strides.token));
+    if (has_side)
+      map.prefetch(step(side_in, params.tokens.ahead, params.side.strides.token), kSideSize);
   }
 
   RowReduce<C, 1> reduce(params, map, settings);
-  Array<FragmentValues<T>, C::kFragments> inputs;
 #pragma unroll
   for (int f = 0; f < C::kFragments; ++f) {
     if (!kLoadsAtOnce && has_side) side[f] = map.load(side_in, f);
-    inputs[f] = norm_input<T>(settings, x[f], side[f],
-                              [&] { return map.load(map.first(params.bias, b, s), f); });
+    inputs[f] = kWide ? unpack<T>(x[f]) + inputs[f] : norm_input<T>(settings, x[f], side[f], [&] {
+      return map.load(map.first(params.bias, b, s), f);
+    });
     reduce.put(0, f, inputs[f] * inputs[f]);
   }
 #pragma unroll
-  for (int f = 0; f < C::kFragments && settings.has(kSum); ++f)
-    map.store(map.first(params.sum, b, s), f, x[f]);
+  for (int f = 0; f < C::kFragments && settings.has(kSum); ++f) {
+    char* sum = map.first(params.sum, b, s, kSideSize);
+    if constexpr (kWide) {
+      map.store(sum, f, pack<float>(inputs[f]));
+    } else {
+      map.store(sum, f, x[f]);
+    }
+  }
   reduce.finish();
   const Rms rms = reduce.rms();
   if (settings.has(kInverseRms) && map.column == 0)

@@ -139,7 +139,13 @@ void RandomProblem::draw_rotation(int width) {
   }
   if (positions.source == PositionSource::kIds)
     positions.ids = random_ids(pass.batch, pass.tokens, positions.axes);
-  if (positions.source == PositionSource::kStarts) positions.ids = random_ids(pass.batch, 1, 1);
+  if (positions.source == PositionSource::kStarts) {
+    if (!draws(kFixedIndices)) {
+      positions.ids = random_ids(pass.batch, 1, 1);
+    } else {
+      positions.fixed_start = below(rotation.rows + 2) - 1;
+    }
+  }
 
   const int64_t batch = positions.source == PositionSource::kTableRows ? pass.batch : 1;
   rotation.cos = view(dtype_for(variant_.table), batch, rotation.rows, 1,
@@ -161,7 +167,23 @@ void RandomProblem::draw_slots() {
   std::vector<int64_t> ids(std::min<int64_t>(slots.capacity, 1024));
   std::iota(ids.begin(), ids.end(), -1);
   std::ranges::shuffle(ids, random_);
-  slots.ids = indices(pass.batch, pass.tokens, 1, std::move(ids));
+  if (draws(kFixedIndices)) slots.padding = below(2) * below(slots.capacity);
+  slots.tokens = draws(kFixedIndices) ? 1 + below(pass.tokens) : pass.tokens;
+  slots.ids = indices(pass.batch, slots.tokens, 1, std::move(ids));
+}
+
+// The dtype of an output that may be quantised, and its scale.
+DType RandomProblem::draw_quantisation(Operand& operand) {
+  if (!call_.pass.slots.used || !draws(kQuantise)) return dtype_;
+  if (operand.to_cache && dtype_ == DType::kFloat32 && one_in(2))
+    return one_in(2) ? DType::kFloat16 : DType::kBFloat16;
+  if (one_in(3)) {
+    operand.fixed_scale = one_in(2) ? 0.3F : 5e-5F;
+  } else {
+    const int64_t head = below(2);
+    operand.scale = {view(DType::kFloat32, 1, 1, 1, operand.heads, 1).data, 0, 0, head};
+  }
+  return one_in(2) ? DType::kFloat8E4M3FN : DType::kFloat8E5M2;
 }
 
 void RandomProblem::draw_operand(int i, int width) {
@@ -175,20 +197,15 @@ void RandomProblem::draw_operand(int i, int width) {
   operand.in =
       view(dtype_, pass.batch, pass.tokens, operand.heads, operand.width, unaligned ? 1 : align_);
   operand.to_cache = i > 0 && pass.slots.used;
+  const DType stored = draw_quantisation(operand);
   if (operand.to_cache) {
     const Slots& slots = pass.slots;
-    const bool quantised = draws(kQuantise);
-    operand.out = view(quantised ? DType::kFloat8E4M3FN : dtype_,
-                       slots.dense ? pass.batch : slots.capacity / slots.block_size,
+    operand.out = view(stored, slots.dense ? pass.batch : slots.capacity / slots.block_size,
                        slots.block_size, operand.heads, operand.width, align_);
-    if (quantised) {
-      const int64_t head = below(2);
-      operand.scale = {view(DType::kFloat32, 1, 1, 1, operand.heads, 1).data, 0, 0, head};
-    }
   } else {
-    operand.out = !is_gradient() && !is_projection(variant_) && one_in(2)
+    operand.out = stored == dtype_ && !is_gradient() && !is_projection(variant_) && one_in(2)
                       ? operand.in
-                      : like_input(operand, dtype_);
+                      : like_input(operand, stored);
   }
   const Rotation& rotation = pass.rotation;
   const bool may_norm = (variant_.options & kNorm) != 0 && !rotation.full_width &&
@@ -249,9 +266,11 @@ void RandomProblem::draw_extras() {
   }
   extras.residual = draw(kResidual, dtype_);
   if (!extras.residual) return;
-  extras.bias = draw(kBias, dtype_);
-  extras.sum = one_in(3) ? extras.residual : draw(kSum, dtype_);
-  extras.round_sum = !draws(kUnroundedSum);
+  const bool wide = dtype_ != DType::kFloat32 && draws(kWideResidual);
+  if (wide) extras.residual = like_input(operand, DType::kFloat32);
+  if (!wide) extras.bias = draw(kBias, dtype_);
+  extras.sum = one_in(3) ? extras.residual : draw(kSum, extras.residual.dtype);
+  extras.round_sum = !wide && !draws(kUnroundedSum);
 }
 
 Linear RandomProblem::draw_linear(int outputs) {

@@ -55,6 +55,7 @@ class RandomProblem {
 
   void draw_rotation(int width);
   void draw_slots();
+  DType draw_quantisation(Operand& operand);
   void draw_operand(int i, int width);
   void draw_norm(int i);
   void draw_extras();

@@ -71,6 +71,70 @@ TEST(Select, GivesHiddenStatesToTheRowKernels) {
                  Reduce::kBlock);
 }
 
+// q, k and v of Qwen3-8B, in `dtype`, with a cache of `stored`.
+Pass append(int64_t tokens, DType dtype, DType stored) {
+  Pass pass = q_and_k(tokens, 32, 128);
+  pass.operands[pass.operand_count++] = {.in = dense(6, 8, 128), .heads = 8, .width = 128};
+  pass.rotation.cos.dtype = pass.rotation.sin.dtype = dtype;
+  pass.slots = {.ids = {dense(7, 1, 1).data, 0, 1, 0, 0, DType::kInt64},
+                .capacity = 1 << 20,
+                .block_size = 16,
+                .used = true};
+  for (Operand& operand : pass.operands) {
+    operand.in.dtype = operand.out.dtype = operand.norm.weight.dtype = dtype;
+    if (&operand == pass.operands) continue;
+    operand.to_cache = true;
+    operand.out = {dense(8, 1, 1).data, 16 * 8 * 128, 8 * 128, 128, 1, stored};
+  }
+  return pass;
+}
+
+TEST(Select, GivesEnginesCachesLeanKernels) {
+  using enum DType;
+  for (const int64_t tokens : {1, 8192}) {
+    const Pass plain = append(tokens, kBFloat16, kBFloat16);
+    Pass side_by_side = plain;
+    side_by_side.operands[1].out = {dense(8, 1, 1).data, 8 * 16 * 256, 256, 16 * 256, 1, kBFloat16};
+    side_by_side.operands[2].out = side_by_side.operands[1].out;
+    side_by_side.operands[2].out.data = static_cast<char*>(side_by_side.operands[1].out.data) + 256;
+    Pass flat_and_padded = plain;
+    flat_and_padded.slots.block_size = 1 << 20;
+    flat_and_padded.slots.padding = 0;
+    flat_and_padded.slots.tokens = tokens / 2;
+    Pass no_v = plain;
+    no_v.operand_count = 2;
+    Pass no_table = plain;
+    no_table.rotation = {};
+    no_table.operands[0].rotate = no_table.operands[1].rotate = false;
+    Pass from_number = plain;
+    from_number.positions = {.fixed_start = 5, .source = PositionSource::kStarts};
+    for (const Pass& pass : {side_by_side, no_v, no_table})
+      EXPECT_EQ(forward(pass).variant, forward(plain).variant) << *forward(pass).variant;
+
+    Pass fp8_q = append(tokens, kBFloat16, kFloat8E4M3FN);
+    fp8_q.operands[0].out.dtype = kFloat8E4M3FN;
+    for (const Pass& pass :
+         {flat_and_padded, from_number, fp8_q, append(tokens, kBFloat16, kFloat8E5M2),
+          append(tokens, kFloat32, kFloat16), append(tokens, kFloat32, kBFloat16)}) {
+      using namespace variant_list;
+      const Plan plan = forward(pass);
+      expect_variant(plan, Kernel::kQkv, kVecBytes / size_of(pass.dtype()), tokens > 1 ? 2 : 1,
+                     Reduce::kShuffle);
+      EXPECT_EQ(plan.variant->options, tokens > 1 ? kRope | kNorm128 : kServing | kLeanNorm);
+    }
+  }
+}
+
+TEST(Select, GivesAFloat32ResidualToTheRowKernels) {
+  for (const int width : {128, 768, 2560, 16'384}) {
+    Pass pass = hidden_state(4096, width);
+    pass.extras = {.residual = dense(4, 1, width), .round_sum = false};
+    pass.extras.residual.dtype = DType::kFloat32;
+    pass.extras.sum = pass.extras.residual;
+    EXPECT_EQ(forward(pass).variant->kernel, Kernel::kRowNorm) << width;
+  }
+}
+
 TEST(Select, LeavesNoThreadIdleAcrossFortyHeads) {
   Pass pass = q_and_k(4096, 40, 128);
   pass.operands[0].norm.across_heads = pass.operands[1].norm.across_heads = true;

@@ -59,7 +59,7 @@ def project_append(
     norm: Norm | None = None,
     biases: Sequence[Any] | None = None,
     **options: Any,
-) -> tuple[Values, Values, Values]:
+) -> tuple[Values, ...]:
     """Returns q, and what the k and v caches hold afterwards."""
     h = _input(x, norm)
     widths = cache.k.shape[-1], cache.k.shape[-1], cache.v.shape[-1]

@@ -301,6 +301,10 @@ def _append(cache: Any, layout: str, slots: Values, x: Values, scale: Any) -> Va
     return result
 
 
+def _unrotated(x: Any, norm: Norm | None) -> Values:
+    return to_numpy(x) if norm is None else normalise(x, norm)
+
+
 def _capacity(cache: Any, layout: str) -> int:
     block_size: int = cache.shape[1 if layout == "paged" else 2]
     return block_size if layout == "dense" else len(cache) * block_size
@@ -310,17 +314,21 @@ def rope_append(
     q: Any,
     k: Any,
     v: Any,
-    table: Table,
+    table: Table | None,
     positions: Any,
     cache: Cache,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     *,
     v_norm: Norm | None = None,
+    q_scale: Any = None,
     bad_position: str = "error",
     **options: Any,
-) -> tuple[Values, Values, Values]:
-    """Returns the new q, and what the k and v caches hold afterwards."""
+) -> tuple[Values, ...]:
+    """Returns the new q, and what the caches of k and any v hold afterwards.
+
+    The cache has four axes and its true dtype, and padding has the slot -1.
+    """
     shape = tuple(q.shape[:-2])
     if cache.slots is None:
         slots, padding = position_ids(positions, shape)[..., 0], np.zeros(shape, bool)
@@ -328,15 +336,18 @@ def rope_append(
         slots = np.broadcast_to(to_numpy(cache.slots), shape)
         padding = slots == -1
     bad_slot = (slots < 0) | (slots >= _capacity(cache.k, cache.layout))
-    options |= _rotation(q, table, positions, bad_position)
-    options["poisoned"] = (options["poisoned"] | bad_slot) & ~padding
-    k = _operand(k, k_norm, **options)
-    v = to_numpy(v) if v_norm is None else normalise(v, v_norm)
-    return (
-        _operand(q, q_norm, **options),
-        _append(cache.k, cache.layout, slots, k, cache.k_scale),
-        _append(cache.v, cache.layout, slots, v, cache.v_scale),
-    )
+    if table is None:
+        q, k = _unrotated(q, q_norm), _unrotated(k, k_norm)
+    else:
+        options |= _rotation(q, table, positions, bad_position)
+        options["poisoned"] = (options["poisoned"] | bad_slot) & ~padding
+        q, k = _operand(q, q_norm, **options), _operand(k, k_norm, **options)
+    keys = _append(cache.k, cache.layout, slots, k, cache.k_scale)
+    if q_scale is not None:
+        q = quantise(q, q_scale, keys.dtype if keys.itemsize == 1 else FP8)
+    if v is None:
+        return q, keys
+    return q, keys, _append(cache.v, cache.layout, slots, _unrotated(v, v_norm), cache.v_scale)
 
 
 # ---- Gradients ----

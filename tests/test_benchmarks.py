@@ -12,7 +12,7 @@ from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting
 from benchmarks.interfaces import wall_time
 from benchmarks.interfaces.calls import INTERFACES
 from benchmarks.kernels import compare, project
-from benchmarks.kernels.sweep_cases import WORKLOADS
+from benchmarks.kernels.sweep_cases import SERVING, WORKLOADS
 from benchmarks.operators import gpu, peers
 from benchmarks.operators.cases import all_cases
 from benchmarks.peers import EAGER, formulas, pytorch
@@ -35,7 +35,8 @@ def _either_form(request, device, monkeypatch):
 def test_ropekit_and_the_peer_give_the_reference_result(name, tokens, device):
     buffers = WORKLOADS[name].build(tokens, device)
     verify(buffers, buffers.run, exact=True)
-    verify(buffers, pytorch.eager(buffers), exact=False)
+    if name not in SERVING:
+        verify(buffers, pytorch.eager(buffers), exact=False)
 
 
 def test_a_peer_that_skips_the_cache_is_refused(monkeypatch):

@@ -176,12 +176,10 @@ ROPE_ONLY_ERRORS = {
 APPEND_TYPE_ERRORS = {
     "v must be bfloat16, got float32": lambda a: {"v": a.v.float()},
     "cache must be a … Cache, got None": lambda a: {"cache": None},
-    "the k cache must be bfloat16 or float8_e4m3fn, got float16": lambda a: cache(
+    "the k cache must be bfloat16, float8_e4m3fn or float8_e5m2, got float16": lambda a: cache(
         a, k=a.cache.k.half()
     ),
-    "the v cache must be bfloat16 or float8_e4m3fn, got float8_e5m2": lambda a: cache(
-        a, v=a.cache.v.to(torch.float8_e5m2)
-    ),
+    "the v cache must be bfloat16, … got float32": lambda a: cache(a, v=a.cache.v.float()),
     "slots must be int32 or int64, got bfloat16": lambda a: cache(a, slots=a.new(5)),
     "k_scale must be float32, got bfloat16": lambda a: fp8_cache(a, k_scale=a.new(1)),
 }
@@ -189,8 +187,8 @@ APPEND_VALUE_ERRORS = {
     "v is required": lambda a: {"v": None},
     "v must have q's leading axes, [5], … got [3, 2, 16]": lambda a: {"v": a.v[:3]},
     "v_norm's weight must have shape … got [3]": lambda a: {"v_norm": rk.Norm(a.new(3))},
-    "the k cache must have shape [blocks, block_size, 2, 16], got [8, 2, 16]": lambda a: cache(
-        a, k=a.new(8, 2, 16)
+    "the k cache must have shape [slots, 2, 16], got [8, 4, 16]": lambda a: cache(
+        a, k=a.new(8, 4, 16)
     ),
     "the v cache must have shape [blocks, block_size, 2, 16], got [2, 4, 2, 8]": lambda a: cache(
         a, v=a.new(2, 4, 2, 8)
@@ -223,7 +221,7 @@ APPEND_VALUE_ERRORS = {
     "k_scale must be one value or have shape [2], got [3]": lambda a: fp8_cache(
         a, k_scale=a.new(3, dtype=torch.float32)
     ),
-    "v_scale is only for a float8_e4m3fn cache, but the v cache is bfloat16": lambda a: cache(
+    "v_scale is only for float8, but the v cache is bfloat16": lambda a: cache(
         a, v_scale=a.new(1, dtype=torch.float32)
     ),
     "the v cache overlaps the k cache": lambda a: cache(a, v=a.cache.k),
@@ -235,7 +233,7 @@ APPEND_VALUE_ERRORS = {
 NORM_TYPE_ERRORS = {
     "x must be float32, float16 or bfloat16, got float64": lambda a: {"x": a.q.double()},
     "weight must be float32, float16 or bfloat16, got int64": lambda a: {"weight": a.index(16)},
-    "residual must be bfloat16, got float32": lambda a: {"residual": a.q.float()},
+    "residual must be bfloat16, got float16": lambda a: {"residual": a.q.half()},
     "gate must be bfloat16, got float32": lambda a: {"gate": a.q.float()},
     "eps must be … got str": lambda a: {"eps": "1e-6"},
 }

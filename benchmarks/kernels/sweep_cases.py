@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Hidden, Layer
+from benchmarks.workloads.layer import Serving
 
 APPEND = Layer()
 ROPE = Layer(cache=None)
@@ -62,6 +63,24 @@ APPEND_CHANGES: dict[str, dict[str, Any]] = {
     "width 120 (H2O-Danube3)": {"width": 120},
     "norm across 40 + 8 heads (OLMo 2 32B)": {"heads": 40, "norm": ACROSS},
     "batch of 64, dense cache": {"batch": 64, "positions": "scattered", "cache": "dense"},
+}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+SERVING_CHANGES: dict[str, dict[str, Any]] = {
+    "k and v side by side": {"serving": Serving("side_by_side")},
+    "side by side, fp8 as uint8": {"serving": Serving("side_by_side", E4M3, as_bytes=True)},
+    "e5m2": {"serving": Serving(stored=E5M2)},
+    "fewer slots than tokens": {"serving": Serving(padding="no_slot")},
+    "flat, with a padding slot": {"serving": Serving("flat", padding="slot")},
+    "fp16 cache from fp32": {"dtype": torch.float32, "serving": Serving(stored=torch.float16)},
+    "bf16 cache from fp32": {"dtype": torch.float32, "serving": Serving(stored=torch.bfloat16)},
+    "no table": {"serving": Serving(table=False)},
+    "no table or norm": {"norm": None, "serving": Serving(table=False)},
+    "no v": {"serving": Serving(v=False)},
+    "no v, latent attention": LATENT | {"k_width": 576, "norm": None, "serving": Serving(v=False)},
+    "fp8 q": {"inplace": False, "serving": Serving(stored=E4M3, fp8_q=True)},
+    "fp8 q, no norm": {"inplace": False, "norm": None, "serving": Serving(stored=E4M3, fp8_q=True)},
+    "numbers": {"positions": "starts", "serving": Serving(stored=E4M3, numbers=True)},
+    "dense cache above the batch": {"batch": 8, "cache": "dense", "serving": Serving("spare_rows")},
 }
 ROPE_CHANGES: dict[str, dict[str, Any]] = {
     "as transformers": AS_TRANSFORMERS | {"inplace": False},
@@ -128,8 +147,17 @@ def _family(name: str, base: Any, changes: dict[str, dict[str, Any]]) -> dict[st
     return {name: base} | {f"{name}, {key}": replace(base, **changes[key]) for key in changes}
 
 
+# The peers are not written for these.
+SERVING: dict[str, Layer | Hidden] = {
+    **{f"serving, {key}": replace(APPEND, **change) for key, change in SERVING_CHANGES.items()},
+    **{
+        f"serving, fp32 residual {w}": Hidden(w, residual=True, fp32_residual=True)
+        for w in (768, 4096)
+    },
+}
 WORKLOADS: dict[str, Layer | Hidden] = {
     **_family("append", APPEND, APPEND_CHANGES),
+    **SERVING,
     **_family("rope", ROPE, ROPE_CHANGES),
     **_family("rotate", ROTATE, ROTATE_CHANGES),
     **_family("rms_norm 4096", Hidden(), HIDDEN_CHANGES),

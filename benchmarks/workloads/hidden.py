@@ -21,6 +21,7 @@ class Hidden:
     dtype: torch.dtype = torch.bfloat16
     norm: dict[str, bool] = field(default_factory=dict)  # rk.rms_norm's options
     residual: bool = False
+    fp32_residual: bool = False
     gate: str | None = None  # "first" or "last"
     group_size: int | None = None
     heads: int = 1  # rows in a token
@@ -32,7 +33,8 @@ class Hidden:
     def token_bytes(self) -> int:
         gated = self.gate is not None
         tensors = 3 + self.residual + 2 * gated if self.backward else 2 + 2 * self.residual + gated
-        return self.heads * self.width * self.dtype.itemsize * tensors
+        widening = 2 * (4 - self.dtype.itemsize) * self.fp32_residual
+        return self.heads * self.width * (self.dtype.itemsize * tensors + widening)
 
     def build(self, tokens: int, device: str) -> HiddenBuffers:
         return HiddenBuffers(self, tokens, device)
@@ -49,6 +51,8 @@ class HiddenBuffers(Buffers):
     def _allocate(self) -> None:
         hidden = self.hidden
         self.x, self.residual = self._random(), self._random(hidden.residual)
+        if hidden.fp32_residual:
+            self.residual = self.residual.float()
         self.upstream = self._random(hidden.backward)
         self.gate = self._random(hidden.gate is not None)
         inputs = [self.x] if self.gate is None else [self.x, self.gate]

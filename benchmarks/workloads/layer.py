@@ -20,6 +20,7 @@ THETA = 1e6
 FIRST_POSITION = 512  # Position 0 rotates nothing, and would check nothing.
 SCATTERED_ROWS = 131_072
 BLOCK_SIZE = 16
+SCALE = 0.03
 MIN_BLOCKS = 64  # So that the caches of different layers share no page of memory.
 PADDING_HEADS = 2  # After v, in the padded layout.
 NORM_FLAGS = ("divide", "round_before_weight", "unit_offset", "across_heads", "after_rotation")
@@ -30,6 +31,23 @@ def make_table(rows: int, pairs: int, dtype: torch.dtype, device: str) -> rk.Tab
     frequencies = THETA ** -(torch.arange(pairs, device=device) / pairs)
     angles = torch.arange(rows, device=device)[:, None] * frequencies
     return rk.Table(angles.cos().to(dtype), angles.sin().to(dtype))
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How a serving engine's append differs from the plain one."""
+
+    arrangement: str | None = None  # of a paged cache, "side_by_side" or "flat"; "spare_rows"
+    stored: torch.dtype | None = None
+    as_bytes: bool = False
+    padding: str | None = None  # of the last of several tokens: "slot" or "no_slot"
+    table: bool = True
+    v: bool = True
+    fp8_q: bool = False
+    numbers: bool = False  # for the scales and the start
+
+
+PLAIN = Serving()
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,7 @@ class Layer:
     cache: Any = "paged"  # rk.Cache's layout, or None
     scattered_slots: bool = False
     fp8: bool = False
+    serving: Serving = PLAIN
     inplace: bool = True
     backward: bool = False
     batch: int = 1  # how many rows share the tokens, as far as their count allows
@@ -62,7 +81,15 @@ class Layer:
     def shapes(self) -> list[tuple[int, int]]:
         """The heads and the width of q, k and, with a cache, v."""
         shapes = [(self.heads, self.width), (self.kv_heads, self.k_width or self.width)]
-        return [*shapes, (self.kv_heads, self.v_width or self.width)] if self.cache else shapes
+        return [*shapes, (self.kv_heads, self.v_width or self.width)] if self.has_v else shapes
+
+    @property
+    def has_v(self) -> bool:
+        return self.cache is not None and self.serving.v
+
+    @property
+    def stored(self) -> torch.dtype:
+        return self.serving.stored or (torch.float8_e4m3fn if self.fp8 else self.dtype)
 
     @property
     def token_bytes(self) -> int:
@@ -70,9 +97,11 @@ class Layer:
         size, total = self.dtype.itemsize, 0
         for i, (heads, width) in enumerate(self.shapes):
             if self.cache and i > 0:
-                total += heads * width * (size + (1 if self.fp8 else size))
+                total += heads * width * (size + self.stored.itemsize)
+            elif self.serving.fp8_q:
+                total += heads * width * (size + 1)
             elif self.norm is None and self.inplace and not self.backward:
-                total += heads * (self.rotated or width) * size * 2
+                total += heads * (self.rotated or width) * size * 2 * self.serving.table
             else:
                 total += heads * width * size * (2 + (self.backward and self.norm is not None))
         return total
@@ -154,7 +183,7 @@ class LayerBuffers(Buffers):
             case "rows":
                 return None
             case "starts":
-                return rk.Positions(starts=steps[:1])
+                return rk.Positions(starts=0 if self.layer.serving.numbers else steps[:1])
             case "packed":
                 bounds = torch.cat([steps[:: -(-self.tokens // 32)], steps[-1:] + 1])
                 return rk.Positions(cu_seqlens=bounds.int())
@@ -175,20 +204,42 @@ class LayerBuffers(Buffers):
         return blocks[steps // BLOCK_SIZE] * BLOCK_SIZE + steps % BLOCK_SIZE
 
     def _cache(self) -> rk.Cache:
-        layer, parts = self.layer, []
+        layer, serving = self.layer, self.layer.serving
         dense = layer.cache == "dense"
         size = self.leading[-1] if dense else BLOCK_SIZE
         blocks = max(-(-self.tokens // size), 1 if dense else MIN_BLOCKS)
-        dtype = torch.float8_e4m3fn if layer.fp8 else layer.dtype
-        for heads, width in layer.shapes[1:]:
-            middle = (size, heads) if layer.cache == "paged" else (heads, size)
-            parts.append(torch.zeros(blocks, *middle, width, dtype=dtype, device=self.device))
-        scale = torch.full((1,), 0.03, device=self.device) if layer.fp8 else None
-        k, v = parts
+        blocks += serving.arrangement == "spare_rows"
+        dtype = torch.uint8 if serving.as_bytes else layer.stored
+        zeros = partial(torch.zeros, dtype=dtype, device=self.device)
+        if serving.arrangement == "side_by_side":
+            rows = zeros(blocks, layer.kv_heads, size, 2 * layer.width)
+            parts = list(rows.transpose(1, 2).chunk(2, -1))
+        else:
+            parts = [
+                zeros(blocks, *((size, heads) if layer.cache == "paged" else (heads, size)), width)
+                for heads, width in layer.shapes[1:]
+            ]
+        k, v, *_ = *[x.flatten(0, 1) if serving.arrangement == "flat" else x for x in parts], None
         slots = self.once("slots", lambda: self.slots % size if dense else self.slots)
+        slots = slots[:-1] if self._pads and serving.padding == "no_slot" else slots
+        scale = self._scale() if layer.stored.itemsize == 1 else None
         return rk.Cache(
-            k, v, slots.view(self.leading), layout=layer.cache, k_scale=scale, v_scale=scale
-        )
+            k, v, slots.view(*self.leading[:-1], -1), layout=layer.cache, k_scale=scale,
+            v_scale=None if v is None else scale, dtype=layer.stored if serving.as_bytes else None,
+            padding_slot=self._padding_slot(), padded=serving.padding == "no_slot",
+        )  # fmt: skip
+
+    @property
+    def _pads(self) -> bool:
+        return self.layer.serving.padding is not None and self.tokens > 1
+
+    def _padding_slot(self) -> int | None:
+        if self.layer.serving.padding != "slot":
+            return None
+        return self.once("padding", lambda: int(self.slots[-1]) + (not self._pads))
+
+    def _scale(self) -> Any:
+        return SCALE if self.layer.serving.numbers else torch.full((1,), SCALE, device=self.device)
 
     def table_rows(self, chosen: Any = ...) -> list[Tensor]:
         """The cosines and sines of each token, or of the chosen ones."""
@@ -209,8 +260,11 @@ class LayerBuffers(Buffers):
         if not layer.cache:
             return partial(rk.rope, q, k, self.table, self.positions, q_norm, k_norm, *options)
         keywords: dict[str, Any] = {"v_norm": self.v_norm} if self.v_norm else {}
+        if layer.serving.fp8_q:
+            keywords["q_scale"] = self.cache.k_scale
+        table = self.table if layer.serving.table else None
         return partial(
-            rk.rope_append, q, k, v[0], self.table, self.positions, self.cache,
+            rk.rope_append, q, k, v[0] if v else None, table, self.positions, self.cache,
             q_norm, k_norm, *options, **keywords,
         )  # fmt: skip
 
@@ -235,11 +289,19 @@ class LayerBuffers(Buffers):
             return list(reference.rope_backward(dq, dk, q, k, **shared)[:2])
         if not self.layer.cache:
             return list(reference.rope(q, k, **shared))
-        old_k, old_v = (x[None] for x in self._cached())
-        scale = self.cache.k_scale
-        cache = rk.Cache(old_k, old_v, torch.arange(len(q)), k_scale=scale, v_scale=scale)
-        results = reference.rope_append(q, k, v[0], cache=cache, v_norm=self.v_norm, **shared)
-        return [results[0], results[1][0], results[2][0]]
+        old_k, old_v, *_ = *[x[None] for x in self._cached()], None
+        scale, slots = self.cache.k_scale, torch.arange(len(q))
+        if self._pads:
+            slots[-1] = -1
+        if layer.serving.fp8_q:
+            shared["q_scale"] = scale
+        if not layer.serving.table:
+            shared["table"] = None
+        cache = rk.Cache(old_k, old_v, slots, k_scale=scale, v_scale=scale)
+        new_q, *caches = reference.rope_append(
+            q, k, v[0] if v else None, cache=cache, v_norm=self.v_norm, **shared
+        )
+        return [new_q, *(x[0] for x in caches)]
 
     def sampled(self, result: Any) -> list[Tensor]:
         if self.layer.cache:
@@ -250,14 +312,19 @@ class LayerBuffers(Buffers):
         return list(result[2:]) if self.layer.norm is not None else []
 
     def clear(self) -> None:
-        for cache in (self.cache.k, self.cache.v) if self.layer.cache else ():
+        for cache in self._caches() if self.layer.cache else ():
             cache.zero_()
 
     def _chosen(self) -> tuple[list[int], ...]:
         return tuple(x.tolist() for x in np.unravel_index(sample(self.tokens), self.leading))
 
+    def _caches(self) -> list[Tensor]:
+        """With four axes and their true dtype."""
+        caches = [x.view(self.layer.stored) for x in (self.cache.k, self.cache.v) if x is not None]
+        return [x if x.ndim == 4 else x[None] for x in caches]
+
     def _cached(self) -> list[Tensor]:
-        caches, chosen = [self.cache.k, self.cache.v], sample(self.tokens)
+        caches, chosen = self._caches(), sample(self.tokens)
         caches = caches if self.layer.cache == "paged" else [x.transpose(1, 2) for x in caches]
         places = [divmod(slot, caches[0].shape[1]) for slot in self.slots[chosen].tolist()]
         return [torch.stack([x[place] for place in places]) for x in caches]

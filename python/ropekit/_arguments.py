@@ -53,7 +53,7 @@ class Positions:
     ids: Array | None = None
     _: KW_ONLY
     axis_map: Sequence[int] | None = None
-    starts: Array | int | None = None
+    starts: Array | None = None
     cu_seqlens: Array | None = None
 
 
@@ -77,12 +77,12 @@ class Cache:
     """
 
     k: Array
-    v: Array | None
+    v: Array
     slots: Array | None = None
     _: KW_ONLY
     layout: Literal["paged", "head_major", "dense"] = "paged"
-    k_scale: Array | float | None = None
-    v_scale: Array | float | None = None
+    k_scale: Array | None = None
+    v_scale: Array | None = None
     dtype: Any = None
     padding_slot: int | None = None
     padded: bool = False

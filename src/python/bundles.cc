@@ -95,6 +95,9 @@ const DLTensor* retyped(const char* name, const DLTensor* tensor, DType dtype, D
 }  // namespace
 
 const DLTensor* ArrayOrNumber::read(Call& call, const char* name, nb::handle value, DType dtype) {
+  // A tracer's symbolic integer goes to the dispatcher.
+  if (call.declined() && framework_of(value) == nullptr && PyIndex_Check(value.ptr()) != 0)
+    return nullptr;
   if (!PyLong_CheckExact(value.ptr()) && !PyFloat_Check(value.ptr())) return call.read(name, value);
   tensor_ = {.device = {kDLCPU, 0}, .dtype = to_dlpack(dtype)};
   if (dtype == DType::kInt64) {

@@ -111,18 +111,24 @@ rk_cache make_cache(Scene& scene, const Layer& layer, bool slots_optional) {
   constexpr int64_t kBlockSize = 8;
   const int64_t layout = scene.between(0, layer.batched ? 2 : 1);
   const bool dense = layout == RK_CACHE_DENSE;
-  const Sizes shape = dense ? Sizes{layer.batch, layer.kv_heads, layer.rows, layer.width}
+  const int64_t rows = layer.batch + scene.between(0, 1);
+  const Sizes shape = dense ? Sizes{rows, layer.kv_heads, layer.rows, layer.width}
+                      : layout == RK_CACHE_PAGED && scene.maybe()
+                          ? Sizes{kBlocks * kBlockSize, layer.kv_heads, layer.width}
                       : layout == RK_CACHE_PAGED
                           ? Sizes{kBlocks, kBlockSize, layer.kv_heads, layer.width}
                           : Sizes{kBlocks, layer.kv_heads, kBlockSize, layer.width};
   const bool fp8 = scene.maybe();
+  const DLDataType dtype = fp8 ? scene.pick({kFloat8E4M3, DLDataType{kDLFloat8_e5m2, 8, 1}})
+                           : layer.dtype.bits == 32 ? scene.float_type()
+                                                    : layer.dtype;
   const auto scale = [&]() -> const DLTensor* {
     if (fp8 == scene.fault()) return nullptr;
     return scene.filled(kFloat32, {scene.maybe() ? layer.kv_heads : 1}, 2);
   };
   const int64_t capacity = dense ? layer.rows : kBlocks * kBlockSize;
-  return {.k = scene.output(fp8 ? kFloat8E4M3 : layer.dtype, shape),
-          .v = scene.output(fp8 ? kFloat8E4M3 : layer.dtype, shape),
+  return {.k = scene.output(dtype, shape),
+          .v = scene.output(dtype, shape),
           .slots = dense && (slots_optional || scene.fault()) && scene.maybe()
                        ? nullptr
                        : scene.indices(layer.per_token(), capacity, scene.between(-1, 9)),
@@ -208,9 +214,29 @@ Outcome call_rope(Scene& scene) {
   if (cached || scene.maybe()) args.k = operand(layer.kv_heads, k_norm, !cached);
   if (cached != scene.fault()) args.v = operand(layer.kv_heads, v_norm, false);
   const bool single_position = has_single_position(args.rotation.positions);
-  const rk_cache cache = cached ? make_cache(scene, layer, single_position) : rk_cache{};
+  rk_cache cache = cached ? make_cache(scene, layer, single_position) : rk_cache{};
   if (cached) args.cache = &cache;
-  return run(scene, rk_rope, args);
+  if (cached == scene.fault() || scene.maybe()) return run(scene, rk_rope, args);
+
+  const int64_t padding_slot = scene.integer(scene.between(0, 9));
+  rk_serving serving{.padded = scene.option(2)};
+  if (cache.slots != nullptr && scene.maybe()) serving.padding_slot = &padding_slot;
+  if (serving.padded != 0) {
+    Sizes shape = layer.per_token();
+    shape.back() = scene.between(0, layer.tokens);
+    cache.slots = scene.indices(shape, layer.rows, 0);
+  }
+  if (scene.maybe()) {
+    serving.q_scale = scene.filled(kFloat32, {scene.maybe() ? layer.q_heads : 1}, 2);
+    args.q.out = scene.output(kFloat8E4M3, layer.shape(layer.q_heads));
+  }
+  if (scene.maybe()) {
+    args.v = {};
+    cache.v = cache.v_scale = nullptr;
+  }
+  if (scene.maybe())
+    args.rotation = {.positions = args.rotation.positions, .pairing = RK_PAIRING_NONE};
+  return run(scene, rk_rope_append, rk_rope_append_args{args, serving});
 }
 
 Outcome call_rope_backward(Scene& scene) {

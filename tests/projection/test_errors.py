@@ -66,7 +66,7 @@ BAD_APPEND = [
     (weights(1, lambda w: w[:128]), ValueError, "the k cache must have shape"),
     (weights(2, lambda w: w[:, 1:]), ValueError, r"wv must have shape \[outputs, 136\]"),
     (weights(2, lambda w: w.float()), TypeError, "wv must be bfloat16"),
-    (cache(k=lambda c: c.k.half()), TypeError, "the k cache must be bfloat16 or float8"),
+    (cache(k=lambda c: c.k.half()), TypeError, "the k cache must be bfloat16, float8"),
     (cache(k=lambda c: c.k[..., :0]), ValueError, "heads of at least one channel"),
     (cache(k=lambda c: c.k[0, 0, 0, 0]), ValueError, "heads of at least one channel"),
     (cache(v=lambda c: None), ValueError, "the v cache is required"),

@@ -132,12 +132,12 @@ def _split_rotation(
         starts, start = _split_number(positions.starts, (int, torch.SymInt))
         indices = positions.ids, starts, positions.cu_seqlens
         axis_map = None if positions.axis_map is None else list(positions.axis_map)
-    halves = (None, None) if table is None else (table.cos, table.sin)
+    cos, sin = (None, None) if table is None else (table.cos, table.sin)
     rotation = RopeOptions(
         q_eps, q_form, k_eps, k_form, axis_map, options["pairing"], options["offset"],
         options["rounding"], options["bad_position"], flag("inverse", options["inverse"]),
     )  # fmt: skip
-    return RopeTensors(q, k, q_weight, k_weight, *halves, *indices), rotation, start
+    return RopeTensors(q, k, q_weight, k_weight, cos, sin, *indices), rotation, start
 
 
 def _split_number(value: Any, kinds: tuple[type, ...] = (int, float)) -> tuple[Any, Any]:

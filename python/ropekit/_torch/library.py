@@ -6,6 +6,7 @@ Saved programs name these schemas, so none may change: a new argument needs a ne
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def _first_order_only(name: str) -> Callable[[Any], Any]:
 
 
 def _define_forward(schema: str, native: Callable[..., Any], *others: Any) -> None:
-    define(schema, native, *others, check=native)
+    partial(define, check=native)(schema, native, *others)
 
 
 def new_q_dtype(a: Any, unscaled: torch.dtype) -> torch.dtype:

@@ -48,9 +48,6 @@ IndexParams index_params(const Pass& pass) {
           simple ? clipped(starts && positions.run != 0 ? rows - positions.run + 1 : rows) : 0,
       .row_limit = clipped(rows),
       .slot_limit = clipped(pass.slots.used ? pass.slots.capacity : INT32_MAX),
-      .padding_slot = as_id(pass.slots.padding),
-      .slot_tokens = static_cast<int32_t>(clipped(pass.slots.tokens)),
-      .fixed_id = as_id(positions.fixed_start),
       .batch_step = starts ? clipped(positions.batch_step) : 0,
       .token_step = own_rows || starts ? 1U : 0U,
       .position_words = words(positions.ids),
@@ -59,6 +56,9 @@ IndexParams index_params(const Pass& pass) {
       .block_size =
           FastDivmod::of(pass.slots.used && !pass.slots.dense ? pass.slots.block_size : INT32_MAX),
       .dense = pass.slots.dense,
+      .padding_slot = as_id(pass.slots.padding),
+      .slot_tokens = static_cast<int32_t>(clipped(pass.slots.tokens)),
+      .fixed_id = as_id(positions.fixed_start),
   };
 }
 

@@ -106,9 +106,10 @@ rk_rotation make_rotation(Scene& scene, Layer& layer) {
           .inverse = scene.option(2)};
 }
 
+constexpr int64_t kBlocks = 7;
+constexpr int64_t kBlockSize = 8;
+
 rk_cache make_cache(Scene& scene, const Layer& layer, bool slots_optional) {
-  constexpr int64_t kBlocks = 7;
-  constexpr int64_t kBlockSize = 8;
   const int64_t layout = scene.between(0, layer.batched ? 2 : 1);
   const bool dense = layout == RK_CACHE_DENSE;
   const int64_t rows = layer.batch + scene.between(0, 1);
@@ -224,7 +225,8 @@ Outcome call_rope(Scene& scene) {
   if (serving.padded != 0) {
     Sizes shape = layer.per_token();
     shape.back() = scene.between(0, layer.tokens);
-    cache.slots = scene.indices(shape, layer.rows, 0);
+    cache.slots =
+        scene.indices(shape, cache.layout == RK_CACHE_DENSE ? layer.rows : kBlocks * kBlockSize, 0);
   }
   if (scene.maybe()) {
     serving.q_scale = scene.filled(kFloat32, {scene.maybe() ? layer.q_heads : 1}, 2);

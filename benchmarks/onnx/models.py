@@ -1,11 +1,13 @@
-"""Times Qwen3-0.6B-shaped exports in stock ONNX Runtime, and rewritten with ropekit.
+"""Times exports in stock ONNX Runtime, and rewritten with ropekit.
 
-python -m benchmarks onnx_models subgraph     # what the rewriter replaces in one layer
-python -m benchmarks onnx_models model        # the whole model, with random weights
+python -m benchmarks onnx_models subgraph     # what the rewriter replaces in a layer of Qwen3-0.6B
+python -m benchmarks onnx_models model        # the whole of that model, with random weights
+python -m benchmarks onnx_models file A.onnx  # a decoder from optimum, beside its config.json
 """
 
 import argparse
 import dataclasses
+import json
 import tempfile
 import types
 from pathlib import Path
@@ -116,33 +118,40 @@ def time_subgraphs(folder: Path, routes: list[str], dtype: str, setting: Setting
 
 def time_model(folder: Path, route: str, dtype: str, setting: Setting, prefill: int) -> None:
     place = folder / f"qwen3-{route}-{dtype}"
-    stock, ours = place / "model.onnx", place / f"ropekit-{setting.device}.onnx"
+    stock = place / "model.onnx"
     if not stock.exists():
         place.mkdir(exist_ok=True)
         model = decoders.random_decoder("qwen3", getattr(torch, dtype), **decoders.QWEN3_06B)
         decoders.export(model, route, stock)
         del model
-    if not ours.exists():
-        rk.onnx.optimize(stock, device=setting.device, output=ours)
+    time_steps(stock, place, decoders.QWEN3_06B, dtype, setting, prefill)
 
-    config = types.SimpleNamespace(**decoders.QWEN3_06B)
+
+def time_steps(
+    stock: Path, folder: Path, sizes: dict[str, Any], dtype: str, setting: Setting, prefill: int
+) -> None:
+    ours = folder / f"ropekit-{setting.device}.onnx"
+    rk.onnx.optimize(stock, device=setting.device, output=ours)
+    config = types.SimpleNamespace(**sizes)
     rows = []
     sessions: list[Any] = []
-    for tokens, cached in [(1, 512), *([(prefill, 0)] if prefill else [])]:
-        sizes = {"batch": 1, "tokens": tokens, "cached": cached, "total": tokens + cached}
+    for tokens, cached in [(1, 64), (1, 512), *([(prefill, 0)] if prefill else [])]:
+        axes = {"batch": 1, "tokens": tokens, "cached": cached, "total": tokens + cached}
         if setting.graph or not sessions:
-            sessions = [setting.open(path, sizes) for path in (stock, ours)]
+            sessions = [setting.open(path, axes) for path in (stock, ours)]
         inputs = decoders.step_inputs(config, dtype, 1, tokens, cached)
         pair = [Bound(session, inputs, setting.device) for session in sessions]
         slow, fast = compare(pair[0], pair[1], 4 * setting.seconds)
         rows.append([f"{tokens} new, {cached} cached", slow / 1e3, fast / 1e3, slow / fast])
     header = ["tokens", "stock", "ropekit", "ratio"]
-    harness.print_table(title(f"Milliseconds per step, {route}, {dtype}", setting), header, rows)
+    what = f"Milliseconds per step, {stock.parent.name}/{stock.name}"
+    harness.print_table(title(what, setting), header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("subgraph", "model"))
+    parser.add_argument("what", choices=("subgraph", "model", "file"))
+    parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
     parser.add_argument("--routes", nargs="+", choices=decoders.ROUTES, default=decoders.ROUTES)
@@ -155,6 +164,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.folder or Path(temporary)
         folder.mkdir(exist_ok=True)
+        if arguments.what == "file":
+            for file in arguments.files:
+                sizes = json.loads(file.with_name("config.json").read_text())
+                time_steps(file, folder, sizes, arguments.dtype, plain, arguments.prefill)
+            return
         for setting in settings:
             if arguments.what == "subgraph":
                 time_subgraphs(folder, arguments.routes, arguments.dtype, setting)

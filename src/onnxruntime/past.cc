@@ -65,6 +65,15 @@ Growth checked_growth(const char* name, const DLTensor& past, const DLTensor& pr
   return {&past, &present};
 }
 
+Growth checked_static(const char* name, const DLTensor& past, const DLTensor& present,
+                      std::array<int64_t, 3> sizes) {
+  const Shape s = shape_of(past);
+  require(s.size() == 4 && sizes == std::array{s[0], s[1], s[3]}, "the past of ", name,
+          " must be [", sizes[0], ", ", sizes[1], ", any, ", sizes[2], "], got ", Sizes{s});
+  const bool in_place = past.data == present.data && to_onnx(past.dtype) == to_onnx(present.dtype);
+  return in_place ? Growth{} : checked_growth(name, past, present);
+}
+
 void copy_past(const Growth& keys, const Growth& values, const Run& run) {
   const rk_context& context = *run.context();
   if (!run.on_gpu()) {

@@ -1,4 +1,5 @@
-// rope(q, cos, sin, position_ids?, q_weight?, k?, k_weight?, v?, past_key?, past_value?)
+// rope(q, cos, sin, position_ids?, q_weight?, k?, k_weight?, v?, past_key?, past_value?,
+//      slots?)
 //   -> q, k or present_key?, present_value?
 
 #include "onnxruntime/operator.h"
@@ -19,6 +20,7 @@ enum Input {
   kV,
   kPastKey,
   kPastValue,
+  kSlots,
   kInputs
 };
 static_assert(kInputs <= kMaxInputs);
@@ -118,6 +120,8 @@ class Rope final : public Kernel {
     rk_norm norms[] = {norm_, norm_};
     View views[3][2];
     Growth growths[3];
+    const DLTensor* slots = run.input(kSlots);
+    const DLTensor* caches[3] = {};
     for (size_t i = 0; i < std::size(kOperands); ++i) {
       const Operand& operand = kOperands[i];
       const DLTensor* in = run.input(operand.input);
@@ -125,21 +129,31 @@ class Rope final : public Kernel {
       const Extent<int64_t> given = extent_of(*in, operand.name);
       const Extent<int64_t> e = operand.input == kV ? given : broadcast_with_tables(given, run);
       const DLTensor* past = operand.past != kInputs ? run.input(operand.past) : nullptr;
-      const int64_t before = past != nullptr && past->ndim == 4 ? past->shape[2] : 0;
-      const auto shape = Extent{e.batch, before + e.tokens, e.heads, e.width}.shape(to_);
-      const DLTensor& out = *run.allocate(i, {shape.data(), rank(to_)});
-      // Like Concat, this asks nothing more of a past that has no tokens.
-      if (past != nullptr && (past->ndim != 4 || before > 0)) {
-        growths[i] = checked_growth(operand.name, *past, out);
+      operands[i]->in = by_token(views[i][0], *in, from_, given, e);
+      if (past != nullptr && slots != nullptr) {
+        caches[i] = run.allocate(i, shape_of(*past));
+        growths[i] = checked_static(operand.name, *past, *caches[i], {e.batch, e.heads, e.width});
+      } else {
+        const int64_t before = past != nullptr && past->ndim == 4 ? past->shape[2] : 0;
+        const auto shape = Extent{e.batch, before + e.tokens, e.heads, e.width}.shape(to_);
+        const DLTensor& out = *run.allocate(i, {shape.data(), rank(to_)});
+        // Like Concat, this asks nothing more of a past that has no tokens.
+        if (past != nullptr && (past->ndim != 4 || before > 0)) {
+          growths[i] = checked_growth(operand.name, *past, out);
+        }
+        operands[i]->out = by_token(views[i][1], out, to_, e, e, before);
       }
-      *operands[i] = {by_token(views[i][0], *in, from_, given, e),
-                      by_token(views[i][1], out, to_, e, e, before)};
       if (normalise_ && operand.weight != kInputs) {
         norms[i].weight = run.input(operand.weight);
         operands[i]->norm = &norms[i];
       }
     }
-    if (same_tokens(fresh.q, fresh.k) && same_tokens(fresh.q, fresh.v)) {
+    copy_past(growths[1], growths[2], run);
+    if (slots != nullptr) {
+      const rk_cache cache{
+          .k = caches[1], .v = caches[2], .slots = slots, .layout = RK_CACHE_DENSE};
+      scatter(fresh, cache, run);
+    } else if (same_tokens(fresh.q, fresh.k) && same_tokens(fresh.q, fresh.v)) {
       rotate(fresh, run);
     } else {
       rotate({.q = fresh.q}, run);
@@ -147,7 +161,6 @@ class Rope final : public Kernel {
       const rk_rope_args copy{.q = fresh.v, .rotation = {.pairing = RK_PAIRING_NONE}};
       if (fresh.v.in != nullptr) check(rk_rope(&copy, run.context()));
     }
-    copy_past(growths[1], growths[2], run);
   }
 
  private:
@@ -163,6 +176,7 @@ class Rope final : public Kernel {
     require(has(kK) || !(has(kKWeight) || has(kPastKey) || has(kV)),
             "k_weight, past_key and v need k, which is absent");
     require(has(kV) == has(kPastValue), "v and past_value go together, got only one of them");
+    require(!has(kSlots) || (has(kV) && has(kPastKey)), "slots need past_key, v and past_value");
     require(normalise_ || !(has(kQWeight) || has(kKWeight)), "weights need norm=1, got norm=0");
     require(to_ == Layout::kBNSD || !(has(kPastKey) || has(kPastValue)),
             "past_key and past_value need output_layout=BNSD");
@@ -187,6 +201,18 @@ class Rope final : public Kernel {
     args.rotation = rotation_;
     set_tables(run, *args.q.in, args.rotation, tables);
     check(rk_rope(&args, run.context()));
+  }
+
+  void scatter(rk_rope_args args, const rk_cache& cache, const Run& run) const {
+    View no_heads;
+    if (!same_tokens(args.q, args.k)) {  // a call with a cache needs a q of k's tokens
+      rotate({.q = args.q}, run);
+      const DLTensor& k = *args.k.in;
+      args.q.in = args.q.out = no_heads.set(k, {k.shape[0], k.shape[1], 0, width_}, {0, 0, 0, 1});
+      args.q.norm = nullptr;
+    }
+    args.cache = &cache;
+    rotate(args, run);
   }
 
   // Only the first rotary_dim / 2 columns are read, so tables with repeated halves need no Slice.

@@ -7,7 +7,7 @@
 
 namespace rk::ort {
 
-inline constexpr size_t kMaxInputs = 10;
+inline constexpr size_t kMaxInputs = 11;
 inline constexpr size_t kMaxOutputs = 4;
 
 using Shape = std::span<const int64_t>;

@@ -57,7 +57,7 @@ def explain(model: Source, claim: Claim = "faster", *, device: str | None = None
     """What `optimize` would fuse, what it would leave and why. Print it."""
     from ropekit.onnx import _files, _rewrite
 
-    return _rewrite.rewrite(_files.load(model), claim, device).report
+    return _rewrite.rewrite(_files.load(model, skim=True), claim, device).report
 
 
 def session(
@@ -68,7 +68,7 @@ def session(
     options: onnxruntime.SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
 ) -> onnxruntime.InferenceSession:
-    """Optimizes `model` in memory and opens it with the library loaded.
+    """Optimizes `model` and opens it with the library loaded.
 
     Args:
         device: "cpu", "cuda" or "cuda:N". A GPU that cannot be used is an error.

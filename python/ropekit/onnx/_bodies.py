@@ -122,6 +122,13 @@ def from_heads(op: Any, x: Value, layout: str) -> Value:
     return op.Transpose(x, perm=[0, 2, 1, 3]) if layout == "BNSD" else x
 
 
+def appended(op: Any, past: Value, new: Value, slots: Value) -> Value:
+    if slots is None:
+        return op.Concat(past, new, axis=2)
+    places = op.Expand(op.Unsqueeze(slots, [1, 3]), op.Shape(new))
+    return op.ScatterElements(past, places, new, axis=2)
+
+
 def rms_norm(
     op: Any, x: Value, weight: Value = None, residual: Value = None, *, width: int, **norm: Any
 ) -> list[Value]:
@@ -151,6 +158,7 @@ def rope(
     v: Value = None,
     past_key: Value = None,
     past_value: Value = None,
+    slots: Value = None,
     *,
     head_size: int,
     rotary_dim: int,
@@ -186,5 +194,5 @@ def rope(
             y = rotate(op, y, tables_for(y), rotary_dim, interleaved, steps, whole=whole)
             y = cast(op, y, dtype)
         y = from_heads(op, y, output_layout)
-        results.append(y if past is None else op.Concat(past, y, axis=2))
+        results.append(y if past is None else appended(op, past, y, slots))
     return results

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ropekit.onnx import _files, _output, _rewrite, library_path
+from ropekit.onnx import _arguments, _files, _output, _rewrite, library_path
 
 
 def main(argv: Sequence[str]) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> int:
     for command in (optimize, explain):
         command.add_argument(
             "--claim",
-            choices=_rewrite.CLAIMS,
+            choices=_arguments.CLAIMS,
             default="faster",
             help="take what ropekit speeds up or stock cannot run (default), or all it supports",
         )
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
         )
     arguments = parser.parse_args(argv)
 
-    source = _files.load(arguments.model)
+    source = _files.load(arguments.model, skim=arguments.command == "explain")
     result = _rewrite.rewrite(source, arguments.claim, arguments.device)
     if arguments.command == "optimize":
         _output.save(result.to_proto(), source, arguments.output)

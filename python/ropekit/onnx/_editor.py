@@ -21,7 +21,7 @@ DOMAIN = "ropekit"
 DOMAIN_VERSION = 1
 ALIASES = 16
 
-_IR_VERSION_WITH_FUNCTIONS = 8
+_IR_VERSION_WITH_FUNCTIONS = 10  # before it, onnx-ir warns of a body's omitted outputs
 
 Body = Callable[..., Any]  # (op, *inputs, **attributes) -> outputs
 
@@ -40,7 +40,7 @@ class Editor:
         self.report = Report()
         self.kept: set[ir.Node] = set()  # already reported as left
         self._successors: dict[ir.Value, ir.Value] = {}
-        self._last_uses: dict[ir.Value, ir.Usage] = {}
+        self._last_uses: dict[ir.Value, tuple[ir.Node, int]] = {}
         self._aliases: dict[str, str] = {}
         values = [value for node in self.nodes() for value in node.outputs]
         for graph in model.graphs():
@@ -142,13 +142,17 @@ class Editor:
 
     def discard(self, nodes: Collection[ir.Node]) -> None:
         """Removes nodes whose data nothing else reads any more."""
-        inner = [value for node in nodes for value in node.outputs]
-        for shape in [
-            node for value in inner for node in value.consumers() if is_op(node, "Shape")
-        ]:
-            if shape.graph is not None:
+        self.detach_shapes(nodes)
+        self.remove_unused(*(value for node in nodes for value in node.outputs))
+
+    def detach_shapes(self, nodes: Collection[ir.Node]) -> None:
+        """Makes what asks for the shapes of their results ask their inputs."""
+        asking = [
+            reader for node in nodes for value in node.outputs for reader in value.consumers()
+        ]
+        for shape in asking:
+            if is_op(shape, "Shape") and shape.graph is not None:
                 self._detach(shape, nodes)
-        self.remove_unused(*inner)
 
     def bypass(self, node: ir.Node) -> None:
         """Removes a node that returns its input."""
@@ -172,7 +176,7 @@ class Editor:
     def _is_used(self, value: ir.Value) -> bool:
         """Listing the uses of what all layers share, once for each layer, would be quadratic."""
         last = self._last_uses.get(value)
-        if last is not None and last.node.inputs[last.idx] is value:
+        if last is not None and last[0].inputs[last[1]] is value:
             return True
         if uses := list(value.uses()):
             self._last_uses[value] = uses[-1]

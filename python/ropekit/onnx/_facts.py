@@ -21,7 +21,7 @@ from ropekit.onnx import _contrib
 from ropekit.onnx._dims import Dim, Dims, Fact, broadcast, plain, reshaped, unknown_size
 from ropekit.onnx._files import readable
 
-_MAX_CONTENTS = 16
+_MAX_CONTENTS = 1024  # repeat_interleave's indices have two for each channel
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
@@ -99,12 +99,14 @@ class Facts:
     def infer(self, node: ir.Node) -> None:
         if node.op_type == "Constant":
             return
-        given = [value and self[value] for value in node.inputs]
+        given = [self[value] if value else None for value in node.inputs]
         found = _contrib.infer(node, given) or self._from_onnx(node)
         contents = None
         if not node.domain:
             # A graph that could not run has no facts; ONNX Runtime will say what is wrong with it.
-            with contextlib.suppress(ValueError, IndexError, TypeError, ZeroDivisionError):
+            with contextlib.suppress(
+                ValueError, OverflowError, IndexError, TypeError, ZeroDivisionError
+            ):
                 if (dims := self._dims(node)) is not None:
                     found[0] = Fact(found[0].dtype, dims)
                 contents = self._contents(node)
@@ -183,6 +185,11 @@ class Facts:
                 return dims
             case "Expand", [Fact(dims=tuple() as dims), Fact(contents=np.ndarray() as target)]:
                 return broadcast(dims, tuple(target))
+            case "Tile", [Fact(dims=tuple() as dims), Fact(contents=np.ndarray() as times)]:
+                return tuple(plain(d * n) for d, n in zip(dims, times, strict=True))
+            case "Range", [_, Fact(contents=np.ndarray() as limit), _]:
+                from_0 = [*map(self.integers, node.inputs[::2])] == [[0], [1]]
+                return (limit.item(),) if from_0 and sympy.S(limit.item()).is_nonnegative else None
             case "Concat", [Fact(dims=tuple()), *_] if all(f.dims for f in facts):
                 axis = attribute(node, "axis") % len(self.dims(node.inputs[0]))
                 sizes = list(zip(*map(self.dims, node.inputs), strict=True))
@@ -204,7 +211,7 @@ class Facts:
         arrays: list[Any] = [self[value].contents for value in node.inputs]
         if not arrays or any(array is None for array in arrays):
             return None
-        if node.op_type in _ELEMENTWISE:
+        if node.op_type in _ELEMENTWISE and np.broadcast(*arrays).size <= _MAX_CONTENTS:
             function = np.frompyfunc(_ELEMENTWISE[node.op_type], len(arrays), 1)
             return np.asarray(function(*arrays), object)
         x, axis = arrays[0], attribute(node, "axis", 0)
@@ -227,6 +234,16 @@ class Facts:
                 result = x.reshape(numbers[1])
             case "Slice" if x.ndim == 1 and numbers[4:] in ([], [[1]]):
                 result = x[numbers[1][0] : numbers[2][0]]
+            case "Transpose":
+                result = x.transpose(attribute(node, "perm"))
+            case "Range" if len(steps := range(*(n[0] for n in numbers))) <= _MAX_CONTENTS:
+                result = steps
+            case "ReduceMax" if len(arrays) == x.ndim == 1 and not attribute(
+                node, "noop_with_empty_axes"
+            ):
+                result = [max(numbers[0])] if attribute(node, "keepdims", 1) else max(numbers[0])
+            case "NonZero":
+                result = np.nonzero(x.astype(np.int64))
             case "ConstantOfShape" if math.prod(numbers[0]) <= _MAX_CONTENTS:
                 fill = attribute(node, "value")
                 if fill is not None and fill.dtype in _INDEX_TYPES:
@@ -255,7 +272,8 @@ _ELEMENTWISE: dict[str, Callable[..., Dim]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": _divide,
-    "Equal": lambda a, b: bool(sympy.Eq(a, b)),
+    "Equal": lambda a, b: a == b if isinstance(a - b, int) else bool(sympy.Eq(a, b)),
+    "Less": lambda a, b: bool(a < b),
     "Where": lambda condition, a, b: a if condition else b,
 }
 

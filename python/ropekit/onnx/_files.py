@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from ropekit.onnx._protos import external_tensors, location
+from ropekit.onnx import _embedded
+from ropekit.onnx._protos import external_tensors, location, relocate
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Source:
     path: Path | None = None
     folder: Path | None = None  # of the external data, if that is known
     data: dict[str, Path] = field(default_factory=dict)  # each location's file, free of symlinks
+    # If weights were left in the model's own file, the location by which `proto` refers to them.
+    embedded: str | None = None
 
     def open(self, tensor: onnx.TensorProto) -> ir.ExternalTensor:
         """An external tensor of this model, or of one made from it."""
@@ -56,14 +59,26 @@ def readable(tensor: ir.ExternalTensor, file: Path | str) -> ir.ExternalTensor:
     )
 
 
-def load(model: onnx.ModelProto | str | os.PathLike[str], folder: Path | None = None) -> Source:
-    """Raises ValueError in one line. External data is in `folder`, by default the model's."""
+def load(
+    model: onnx.ModelProto | str | os.PathLike[str],
+    folder: Path | None = None,
+    *,
+    skim: bool = False,
+) -> Source:
+    """Raises ValueError in one line. External data is in `folder`, by default the model's.
+
+    With `skim`, the weights that a file embeds stay there, as if they were external.
+    """
+    spans: _embedded.Spans = {}
     if isinstance(model, onnx.ModelProto):
         source = Source(model, None, folder)
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
         try:
-            proto = onnx.load(path, format="protobuf", load_external_data=False)
+            if skim and path.is_file():
+                proto, spans = _embedded.skim(path)
+            else:
+                proto = onnx.load(path, format="protobuf", load_external_data=False)
         except DecodeError:
             raise ValueError(f"{path} is truncated or is not an ONNX model") from None
         source = Source(proto, path, folder or path.absolute().parent)
@@ -71,6 +86,12 @@ def load(model: onnx.ModelProto | str | os.PathLike[str], folder: Path | None = 
         raise TypeError(f"model must be a ModelProto or a path, got {type(model).__name__}")
     if source.folder is not None:
         _find_data(source, source.folder)
+    for index, (offset, length) in spans.items():
+        source.embedded = source.embedded or os.path.realpath(path)
+        tensor = source.proto.graph.initializer[index]
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            relocate(tensor, location=source.embedded, offset=offset, length=length)
     return source
 
 

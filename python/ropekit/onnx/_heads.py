@@ -6,7 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ropekit.onnx import _bodies, _named, _policy
+from ropekit.onnx import _appends, _bodies, _named, _policy
+from ropekit.onnx._appends import Append, append_at, append_of
 from ropekit.onnx._dims import Dims
 from ropekit.onnx._editor import Editor
 from ropekit.onnx._facts import Facts, attribute
@@ -20,7 +21,7 @@ from ropekit.onnx._graph import (
 )
 from ropekit.onnx._norms import Norm
 from ropekit.onnx._rotations import Rotation, find_rotations
-from ropekit.onnx._tables import identity
+from ropekit.onnx._tables import identity, unrepeated
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,26 @@ class Path:
     result: ir.Value
     output_layout: str
     norm: Norm | None = None
-    past: ir.Value | None = None  # if given, `result` is this followed by the new tokens
+    append: Append | None = None  # if given, `result` is the cache with the new tokens
     tables: tuple[ir.Value | None, ...] = ()
 
     @property
     def weight(self) -> ir.Value | None:
         return self.norm.weight if self.norm else None
+
+    @property
+    def past(self) -> ir.Value | None:
+        return self.append.past if self.append else None
+
+    @property
+    def inputs(self) -> list[ir.Value | None]:
+        cache = (self.append.past, self.append.index) if self.append else ()
+        return [self.x, self.weight, *self.tables, *cache]
+
+    def appended(self, append: Append) -> "Path":
+        return replace(
+            self, nodes=(*self.nodes, *append.nodes), result=append.result, append=append
+        )
 
 
 @dataclass(frozen=True)
@@ -57,8 +72,9 @@ def fuse_heads(editor: Editor, norms: dict[ir.Value, Norm]) -> None:
     for rotation in rotations:
         path = Path(rotation.nodes, rotation.x, rotation.layout, rotation.result, rotation.layout)
         path = replace(path, tables=(rotation.cos, rotation.sin, rotation.positions))
-        path = _grow_back(path, rotation.head_size, facts, norms, claimed)
-        path = _grow_forward(path, rotation.head_size, facts)
+        if not rotation.unbatched:
+            path = _grow_back(path, rotation.head_size, facts, norms, claimed)
+            path = _grow_forward(path, rotation.head_size, facts)
         claimed.update(path.nodes)
         optional = path.norm is None and not _named.stops_the_load(rotation.anchor, facts)
         if optional and _policy.attention_absorbs(path.result, editor.device):
@@ -73,7 +89,7 @@ def fuse_heads(editor: Editor, norms: dict[ir.Value, Norm]) -> None:
             waiting[key] = [found]
             groups.append(waiting[key])
 
-    appends = _neighbouring_appends(editor)
+    appends = _appends.neighbours(editor)
     for group in groups:
         # Earlier replacements may have tied the two together.
         for members in [group] if _independent([m.path for m in group], editor) else zip(group):
@@ -139,8 +155,8 @@ def _grow_forward(path: Path, head_size: int, facts: Facts) -> Path:
     return path
 
 
-def _tokens(path: Path, facts: Facts) -> Dims:
-    dims = facts.dims(path.x)
+def _tokens(rotation: Rotation, path: Path, facts: Facts) -> Dims:
+    dims = (None,) * rotation.unbatched + facts.dims(path.x)
     return dims[0], dims[2 if path.input_layout == "BNSD" else 1]
 
 
@@ -162,7 +178,7 @@ def _sharing_key(rotation: Rotation, path: Path, facts: Facts) -> Hashable:
         id(rotation.anchor.graph),
         rotation.layout,
         facts[path.x].dtype,
-        _tokens(path, facts),
+        _tokens(rotation, path, facts),
         *tables,
         *_attributes(rotation, path).items(),
     )
@@ -170,31 +186,13 @@ def _sharing_key(rotation: Rotation, path: Path, facts: Facts) -> Hashable:
 
 def _independent(paths: list[Path], editor: Editor) -> bool:
     """Whether one node can stand for them all without reading its own results."""
-    inputs = [v for path in paths for v in (path.x, path.past, path.weight, *path.tables)]
+    inputs = [v for path in paths for v in path.inputs]
     return not editor.order.depends_on(map(editor.current, inputs), {path.result for path in paths})
 
 
-def _is_append(concat: ir.Node, facts: Facts) -> bool:
-    along_tokens = attribute(concat, "axis") in (2, -2)
-    return along_tokens and len(concat.inputs) == 2 and len(facts.dims(concat.inputs[1])) == 4
-
-
-def _neighbouring_appends(editor: Editor) -> dict[ir.Node, list[ir.Node]]:
-    """For each append to a cache, the few around it, nearest first."""
-    found = [n for n in editor.nodes() if is_op(n, "Concat") and _is_append(n, editor.facts)]
-    return {
-        node: sorted(
-            found[max(index - 3, 0) : index] + found[index + 1 : index + 4],
-            key=lambda other: abs(editor.order[other] - editor.order[node]),
-        )
-        for index, node in enumerate(found)
-    }
-
-
-def _append_after(path: Path, facts: Facts) -> ir.Node | None:
-    concat = only_reader(path.result, "Concat") if path.output_layout == "BNSD" else None
-    appends = concat and _is_append(concat, facts) and concat.inputs[0] is not path.result
-    return concat if appends else None
+def _append_after(path: Path, facts: Facts) -> Append | None:
+    append = append_of(path.result, facts)
+    return append if append and path.output_layout == append.layout == "BNSD" else None
 
 
 def _with_cache(
@@ -203,31 +201,49 @@ def _with_cache(
     appends: dict[ir.Node, list[ir.Node]],
     editor: Editor,
 ) -> list[Path]:
-    """Adds k's Concat with its past, and the nearest such Concat of unrotated values."""
+    """Adds k's append, and the nearest one like it of unrotated values."""
     q, k = paths
     facts = editor.facts
     keys = _append_after(k, facts)
     if keys is None:
         return paths
-    cached = replace(k, nodes=(*k.nodes, keys), result=keys.outputs[0], past=operand(keys))
+    if keys.static:  # its index may be computed from the number of keys
+        editor.detach_shapes(k.nodes)
+    cached = k.appended(keys)
     if not _independent([q, cached], editor):
         return paths
-    for values in [node for node in appends.get(keys, []) if node.graph is keys.graph][:2]:
-        v = Path(
-            (values,), operand(values, 1), "BNSD", values.outputs[0], "BNSD", past=operand(values)
-        )
-        alike = facts.dims(v.x) == facts.dims(k.result) and facts[v.x].dtype == facts[k.x].dtype
+    near = (append_at(node, facts) for node in appends.get(keys.anchor, []))
+    for values in [a for a in near if a and _alike(a, keys, facts)][:2]:
+        v = Path((), values.new, values.layout, values.new, "BNSD").appended(values)
         v = _grow_back(v, rotation.head_size, facts, {})
-        if alike and v.input_layout == k.input_layout and _independent([q, cached, v], editor):
+        if v.input_layout == k.input_layout and _independent([q, cached, v], editor):
             return [q, cached, v]
-    return [q, cached]
+    return paths if keys.static else [q, cached]
+
+
+def _alike(a: Append, b: Append, facts: Facts) -> bool:
+    def traits(append: Append) -> Hashable:
+        dims = facts.dims(append.new)
+        sizes = dict(zip(append.layout, dims, strict=False))
+        return (
+            id(append.anchor.graph),
+            append.anchor.op_type,
+            identity(append.index, facts),
+            facts[append.new].dtype,
+            *map(sizes.get, "BNSD"),
+        )
+
+    return traits(a) == traits(b)
 
 
 def _per_token(table: ir.Value, rotation: Rotation, editor: Editor) -> ir.Value:
     """A table that broadcasts against the heads, as [batch, tokens, width]."""
     rank = len(editor.facts.dims(table))
     if rotation.decomposed and rotation.interleaved:  # ONNX Runtime merges the layers' copies
-        table = editor.add(rotation.anchor, "Slice", table, [0], [rotation.rotary_dim], [-1], [2])
+        bounds = [0], [rotation.rotary_dim], [-1], [2]
+        table = unrepeated(table, editor.facts) or editor.add(
+            rotation.anchor, "Slice", table, *bounds
+        )
     heads = 1 if rotation.layout == "BNSD" else 2
     if not rotation.decomposed or (rank, heads) == (3, 1):
         return table
@@ -250,15 +266,21 @@ def _emit(
     q, k, v = (*paths, None, None)[:3]
     assert q is not None
     tables = [_per_token(table, rotation, editor) for table in (rotation.cos, rotation.sin)]
-    inputs = [q.x, *tables, rotation.positions, q.weight]
+    xs = [path.x for path in paths]
+    if rotation.unbatched:
+        xs = [editor.add(rotation.anchor, "Unsqueeze", x, [0]) for x in xs]
+    inputs = [xs[0], *tables, rotation.positions, q.weight]
     if k is not None:
-        inputs += [k.x, k.weight, v.x if v else None, k.past, v.past if v else None]
+        inputs += [xs[1], k.weight, v.x if v else None, k.past, v.past if v else None]
+    if v and v.append and v.append.static:
+        tokens = v.x, 2 if v.input_layout == "BNSD" else 1
+        inputs.append(_appends.slots(v.append, tokens, editor))
     parts = {
         "norm": q.norm,
         _describe(rotation): True,
         "Reshape": any(is_op(node, "Reshape") for node in nodes),
         "Transpose": any(is_op(node, "Transpose") for node in nodes),
-        "cache Concat": k and k.past,
+        **({f"cache {k.append.anchor.op_type}": True} if k and k.append else {}),
     }
     what = f"{'q and k' if k else 'one tensor'} ({', '.join(p for p in parts if parts[p])})"
     try:
@@ -267,11 +289,13 @@ def _emit(
             rotation.anchor, "rope", inputs, attributes, _bodies.rope, [True] * len(paths)
         )
     except NearMiss as reason:
-        editor.remove_unused(*tables)
+        editor.remove_unused(*inputs)
         return editor.leave(what, rotation.anchor, reason)
     for path in paths:
         if path.norm is not None:
             del norms[path.norm.result]
+    if rotation.unbatched:
+        new = [editor.add(rotation.anchor, "Squeeze", value, [0]) for value in new]
     editor.fused(what, rotation.anchor, "ropekit.rope")
     editor.replace({path.result: value for path, value in zip(paths, new, strict=True)}, nodes)
     return None

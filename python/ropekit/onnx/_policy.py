@@ -17,8 +17,9 @@ _SKIP_NORM = "skip_simplified_layer_normalization"
 
 
 def is_faster(name: str, x: Fact, device: str | None) -> bool:
-    """Whether a single node wins even when each of its input's dynamic sizes is 1."""
-    values = math.prod(size for size in x.dims or () if isinstance(size, int))
+    """Whether a single node wins, if its input has dynamic sizes then from two tokens on."""
+    fixed = [size for size in x.dims or () if isinstance(size, int)]
+    values = math.prod(fixed) * (1 if len(fixed) == len(x.dims or ()) else 2)
     # On CUDA they all win. Range is left since models use it for short runs of indices.
     return name != "range" and (device == "cuda" or values >= _cpu_threshold(name, x.dtype))
 

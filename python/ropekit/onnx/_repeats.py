@@ -25,6 +25,7 @@ from ropekit.onnx._graph import (
     require_private,
     scalar,
 )
+from ropekit.onnx._leftovers import is_quantised
 
 _WHAT = "repetition of KV heads"
 
@@ -127,6 +128,7 @@ def _group_product(repeat: Repeat, editor: Editor) -> None:
         else:
             break
     product = only_reader(nodes[-1].outputs[0], "MatMul", f"{CONTRIB}.FusedMatMul")
+    require(not is_quantised(nodes[-1].outputs[0]), "its result is quantised")
     if product is None or product.inputs[0] is nodes[-1].outputs[0]:
         raise NearMiss("its only reader is not an Attention node or a MatMul")
     require(len(facts.dims(nodes[-1].outputs[0])) == 4, "its MatMul takes another layout")

@@ -1,37 +1,26 @@
 """The rewriter's stages, in order."""
 
-import re
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
+from ropekit.onnx._arguments import check_claim, parse_device
 from ropekit.onnx._capture import capture_blockers
 from ropekit.onnx._editor import DOMAIN, DOMAIN_VERSION, Editor
 from ropekit.onnx._files import Source
 from ropekit.onnx._graph import is_op, is_output
 from ropekit.onnx._heads import fuse_heads
+from ropekit.onnx._leftovers import report_leftovers
 from ropekit.onnx._named import lower_contrib_opset, lower_opset, schema_of, take_named
 from ropekit.onnx._norms import find_norms, fuse_norm
 from ropekit.onnx._protos import NotRewritable, deserialize
 from ropekit.onnx._repeats import remove_repeats
 from ropekit.onnx._report import Finding, Report
 
-CLAIMS = ("faster", "all")
 _OLDEST_OPSET = 13  # function bodies share the model's opset
+_UNVERSIONED = 1000  # what ONNX Runtime takes for the last version of a custom domain
 _WHOLE = "the whole model"
-
-
-def parse_device(device: object) -> tuple[str, int | None]:
-    found = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
-    if found is None:
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
-    return found[0].partition(":")[0], int(found[1]) if found[1] else None
-
-
-def check_claim(claim: str) -> None:
-    if claim not in CLAIMS:
-        raise ValueError(f"claim must be 'faster' or 'all', got {claim!r}")
 
 
 @dataclass
@@ -57,13 +46,18 @@ def rewrite(source: Source, claim: str, device: str | None) -> Result:
         left = Finding(_WHOLE, name, str(reason))
         unknown = Finding(_WHOLE, name, "it was not examined")
         return Result(source, Report(left=[left], capture_blockers=[unknown]))
-    if source.data:
+    if source.data or source.embedded:
         ir.external_data.set_base_dir(model.graph, source.folder or "")
     return Result(source, _rewrite(model, claim, kind), model)
 
 
 def _rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
     """Changes `model` in place."""
+    # Once the library is registered, ONNX Runtime adds its domain to every model that it saves.
+    if model.opset_imports.get(DOMAIN) == _UNVERSIONED and not any(
+        node.domain == DOMAIN for node in ir.traversal.RecursiveGraphIterator(model.graph)
+    ):
+        del model.opset_imports[DOMAIN]
     if (version := model.opset_imports.get(DOMAIN, DOMAIN_VERSION)) != DOMAIN_VERSION:
         raise ValueError(
             f"the model uses version {version} of ropekit's operators, and this release has "
@@ -85,6 +79,7 @@ def _rewrite(model: ir.Model, claim: str, device: str | None) -> Report:
             remove_repeats(editor)
             take_named(editor, lowered)
             lower_contrib_opset(editor)
+            report_leftovers(editor)
         _report_functions(editor)
     editor.report.capture_blockers = capture_blockers(editor)
     return editor.report

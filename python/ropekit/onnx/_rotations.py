@@ -39,6 +39,7 @@ class Rotation:
     positions: ir.Value | None = None
     interleaved: bool = False
     stepwise: bool = False
+    unbatched: bool = False  # x lacks the layout's first axis, as in vision towers
 
     @property
     def decomposed(self) -> bool:
@@ -154,23 +155,34 @@ def _checked(
     """The last of `nodes` gives the result."""
     result, dims, dtype = nodes[-1].outputs[0], facts.dims(x), facts[x].dtype
     require_private(nodes, result)
-    require(len(dims) == 4, f"its input has rank {len(dims)}, not 4")
+    require(len(dims) in (3, 4), f"its input has rank {len(dims)}, not 3 or 4")
     require(dtype in FLOATS, f"its type is {dtype or 'unknown'}, not fp32, fp16 or bf16")
+    for table in tables:
+        if not facts.dims(table):
+            require_followed(table, facts)
     layout, other = (table_layout(table, x, table_width, facts) for table in tables)
     require(layout == other, "its cosine and sine have different shapes")
 
     # Partial rotation: Concat(rotated x[:R], x[R:]).
     head, join = _span(x, facts), only_reader(result, "Concat")
     if join and len(join.inputs) == 2 and is_last_axis(attribute(join, "axis"), facts, result):
-        leading = head and head.channels == range(dims[3]) and is_private(x, nodes)
+        leading = head and head.channels == range(dims[-1]) and is_private(x, nodes)
         whole = head.source if head and leading else x
         tail = _span(operand(join, 1), facts)
-        if tail and (tail.source, tail.channels) == (whole, range(dims[3], facts.dims(whole)[3])):
+        if tail and (tail.source, tail.channels) == (whole, range(dims[-1], facts.dims(whole)[-1])):
             nodes = [*nodes, tail.node, join, *([head.node] if head and leading else [])]
             x, result = whole, join.outputs[0]
-    sizes = facts.dims(x)[3], dims[3]
+    sizes = facts.dims(x)[-1], dims[-1]
     stepwise = dtype != ir.DataType.FLOAT
-    return Rotation(anchor, tuple(nodes), x, result, layout, *sizes, *tables, stepwise=stepwise)
+
+    # Casts to fp32 and back are what ropekit does anyway.
+    up, down = producer(x, "Cast"), only_reader(result, "Cast")
+    if up and down and not stepwise and is_private(x, nodes):
+        narrow = facts[up.inputs[0]].dtype
+        if narrow in FLOATS and narrow == attribute(down, "to"):
+            nodes, x, result = [*nodes, up, down], operand(up), down.outputs[0]
+    rotation = Rotation(anchor, tuple(nodes), x, result, layout, *sizes, *tables)
+    return replace(rotation, stepwise=stepwise, unbatched=len(dims) == 3)
 
 
 def _single(node: ir.Node, facts: Facts) -> Rotation:

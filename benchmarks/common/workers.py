@@ -75,7 +75,7 @@ class _Worker:
             if self.here:
                 outcome = _attempt(function, task)
             else:
-                self.process = self.process or _start()
+                self.process = self.process or new_process()
                 outcome = self.process.submit(_attempt, function, task).result()
         except BrokenProcessPool:
             outcome = Failure("the process died", fatal=True)
@@ -90,7 +90,7 @@ class _Worker:
         self.process = None
 
 
-def _start() -> ProcessPoolExecutor:
+def new_process() -> ProcessPoolExecutor:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before a fork
     context = multiprocessing.get_context("forkserver")

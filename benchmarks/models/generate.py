@@ -11,17 +11,18 @@ Everything at once needs 80 GB on the GPU.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import importlib.util
 import inspect
 import json
 import multiprocessing
-import os
 import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ import torch
 import transformers
 
 from benchmarks.common.harness import default_device, describe, in_brief, print_table
+from benchmarks.common.workers import new_process
 from ropekit import hf
 from ropekit._generate import QWEN3, random_model, timed
 
@@ -72,6 +74,10 @@ class Case(NamedTuple):
 
 _VARIANTS: list[Any] = [(), (8,), (32,), (1, 8192), (1, 512, 0.9)]
 CASES = [Case(name, *each) for name in MODELS for each in _VARIANTS if "Qwen" in name or not each]
+LEFT_OUT = {  # so that all fit on the GPU together
+    STATIC: [case for case in CASES if case.batch == 8],
+    VLLM: [Case("Qwen3-8B", 32), *(case for case in CASES if "Qwen" not in case.model)],
+}
 Generate = Callable[[Case, int], Any]  # gives that many new tokens for each row
 
 
@@ -175,15 +181,21 @@ def _measure(case: Case) -> dict[str, float]:
     return _contender.measure(case)
 
 
+def _stop_engine() -> None:
+    """vLLM's is a child process, whose memory the later contenders need."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+        child.join()
+
+
 def _jobs(cases: list[Case], names: list[str]) -> list[tuple[str, list[Case]]]:
     """A process's contender and cases. Those that hold the most memory come first."""
     jobs: dict[Any, list[Case]] = {}
     for name in filter(names.__contains__, (VLLM, STATIC, OURS, STOCK)):
         for case in cases:
-            if (name == VLLM and "Qwen" not in case.model) or (name, case.batch) == (STATIC, 8):
-                continue
-            compiled = (case.batch, case.prompt) if name == STATIC else None
-            jobs.setdefault((name, case.model, compiled), []).append(case)
+            if case not in LEFT_OUT.get(name, ()):
+                compiled = (case.batch, case.prompt) if name == STATIC else None
+                jobs.setdefault((name, case.model, compiled), []).append(case)
     return [(key[0], each) for key, each in jobs.items()]
 
 
@@ -197,28 +209,30 @@ def main() -> None:
     cases = [case for case in CASES if re.search(options.only, str(case))]
     if not cases:
         parser.error(f"no case matches {options.only!r}")
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
-    device, start = default_device(), time.perf_counter()
+    device, began = default_device(), time.perf_counter()
     print(f"{describe(device)}, transformers {transformers.__version__}", flush=True)
 
     models: dict[str, Any] = {}
-    workers = []
+    workers, starts = [], []
     for name, its_cases in _jobs(cases, options.contenders):
         shape = its_cases[0].model
         if name != VLLM and shape not in models:
             models[shape] = random_model(_settings(shape), device, torch.bfloat16)
-        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        started = process.submit(_start, name, its_cases, None if name == VLLM else models[shape])
-        workers.append((name, its_cases, process, started))
-    wait([started for *_, started in workers])
-    print(f"All have started after {time.perf_counter() - start:.0f} s", flush=True)
+        process = new_process()
+        model = None if name == VLLM else models[shape]
+        start = functools.cache(partial(process.submit, _start, name, its_cases, model))
+        workers.append((name, its_cases, process, start))
+        if name != OURS:  # which has nothing to prepare
+            starts.append(start())
+    wait(starts)
+    print(f"All have started after {time.perf_counter() - began:.0f} s", flush=True)
 
     results: dict[str, dict[str, dict[str, float]]] = {str(case): {} for case in cases}
     failures = []
-    for name, its_cases, process, started in workers:
+    for name, its_cases, process, start in workers:
         for case in its_cases:
             try:
-                started.result()
+                start().result()
                 result = results[str(case)][name] = process.submit(_measure, case).result()
                 print(f"{case}, {name}: {in_brief(result)}", flush=True)
             except Exception as error:
@@ -226,7 +240,9 @@ def main() -> None:
                 print(f"{failures[-1]}: FAILED: {error!r:.600}", flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
-        process.shutdown(wait=False)
+        if name == VLLM:
+            with contextlib.suppress(BrokenExecutor):  # which has been reported
+                process.submit(_stop_engine).result()
     for figure in TOKEN, CALL, PEAK:
         rows = [
             [case, *(row.get(name, {}).get(figure) for name in options.contenders)]

@@ -76,8 +76,10 @@ class CudaLane(Lane):
                 _call("cuStreamBeginCapture_v2", self.handle, _RELAXED)
                 try:
                     outputs = step()
-                finally:
+                except BaseException:
                     _driver().cuStreamEndCapture(self.handle, byref(graph))
+                    raise
+                _call("cuStreamEndCapture", self.handle, byref(graph))
             _call("cuGraphInstantiateWithFlags", byref(executable), graph, c_ulonglong(0))
         finally:
             torch._C._cuda_endAllocateToPool(self.index, self.pool)

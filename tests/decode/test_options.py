@@ -99,6 +99,18 @@ def test_frequencies_that_follow_the_length(device):
     Pair(model, device).check(eager="reads a value back")
 
 
+def test_longrope_on_either_side_of_its_switch(device):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    pair = Pair(
+        models.build("phi3", rope_parameters=rope, original_max_position_embeddings=20), device
+    )
+    for length in 16, 5, 25:
+        assert_same(*(generate(model, prompt(device, [length])) for model in pair))
+    # Older versions of transformers choose the frequencies in Python.
+    assert pair.plans.seats or pair.reasons == ["a step reads a value back from the device"]
+
+
 def test_a_callback_may_read_the_cache(pair):
     results = []
     for model in pair:

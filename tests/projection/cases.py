@@ -138,6 +138,7 @@ PROJECT_CASES = {
     "packed gate": EVERYTHING.but(weight_layout="packed"),
     "many rows": Projection(hidden=64, outputs=9001, residual="dense"),
     "long rows": Projection(hidden=28672, outputs=24, tokens=16, norm=Form()),
+    "many long rows": Projection(hidden=2880, outputs=173, tokens=7, gate=True),
     **{f"{n} tokens": EVERYTHING.but(tokens=n) for n in (1, 2, 4, 5, 8, 9, 16)},
     "batch": EVERYTHING.but(batch=3, tokens=5, layout="padded"),
     "batch of single tokens": EVERYTHING.but(batch=16, tokens=1),

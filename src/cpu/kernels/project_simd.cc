@@ -19,6 +19,10 @@ constexpr int64_t kPanelRows = 128;
 // long streams at 24 GB/s, where one stream gets 16 and four neighbouring short rows get 12 (AMD
 // EPYC).
 constexpr int kBands = 4;
+// Three or more tokens that outgrow the first-level cache hold up the weights' loads. Then each of
+// their segments meets this many rows of every band before the next, which saves a fifth (Zen 5).
+constexpr int64_t kDepth = 8;
+constexpr int64_t kCachedTokenFloats = 8 * kKi;
 // How many blocks of partials fit the registers beside their operands.
 constexpr int kTileBlocks = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 8 : 4;
 
@@ -76,16 +80,16 @@ HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 // The main loop: adds one segment of kRows rows times kTokens tokens to their totals. With narrow
 // vectors it takes several sweeps, each for one block of the partials. Each sweep fetches its
-// share of what comes next.
+// share of what comes next, `ahead` elements on.
 template <typename T, int kTokens, size_t kRows>
 HWY_INLINE void add_segment(const std::array<T*, kRows>& rows, int64_t columns, const float* tokens,
-                            int64_t token_stride, Totals* totals) {
+                            int64_t token_stride, int64_t ahead, Totals* totals) {
   constexpr int64_t kSweeps = kProductPartials / kBlock;
   for (int64_t sweep = 0; sweep < kSweeps; ++sweep) {
     Block partials[kRows][kTokens];
 #pragma GCC unroll 8
     for (size_t j = 0; j < kRows * kTokens; ++j) partials[j / kTokens][j % kTokens] = splat(0);
-    int64_t fetched = kAhead<T> + (sweep * columns / kSweeps);
+    int64_t fetched = ahead + (sweep * columns / kSweeps);
     const auto step = [&](int64_t i, auto extent) RK_INLINE_LAMBDA {
       Block weights[kRows];
 #pragma GCC unroll 8
@@ -144,25 +148,38 @@ HWY_NOINLINE void multiply(const Panel& panel, Rows<T> weight, Sums& sums) {
   static_assert(kBands % kRows == 0);
   const int64_t band_rows = (panel.rows + kBands - 1) / kBands;
 
-  for (int64_t step = 0; step < band_rows; ++step) {
+  const int64_t depth = kTokens > 2 && kTokens * panel.hidden > kCachedTokenFloats ? kDepth : 1;
+
+  for (int64_t first = 0; first < band_rows; first += depth) {
+    const int64_t steps = std::min(depth, band_rows - first);
     // A band that reaches past the last row repeats it.
-    const auto row_of = [&](int band) {
-      return std::min((band * band_rows) + step, panel.rows - 1);
+    const auto row_of = [&](int band, int64_t step) {
+      return std::min((band * band_rows) + first + step, panel.rows - 1);
     };
-    HWY_ALIGN Totals totals[kBands];
-    for (Totals& row : totals) std::memset(row, 0, kTokens * sizeof(row[0]));
+    HWY_ALIGN Totals totals[kDepth][kBands];
+    for (int64_t step = 0; step < steps; ++step)
+      for (Totals& row : totals[step]) std::memset(row, 0, kTokens * sizeof(row[0]));
     for (int64_t column = 0; column < panel.hidden; column += kProductSegment) {
       const int64_t columns = std::min(kProductSegment, panel.hidden - column);
-      for (int band = 0; band < kBands; band += kRows) {
-        std::array<T*, kRows> rows;
-        for (int r = 0; r < kRows; ++r)
-          rows[r] = weight.first + (row_of(band + r) * weight.stride) + column;
-        add_segment<T, kTokens>(rows, columns, panel.tokens + column, panel.token_stride,
-                                totals + band);
+      // From the last step's rows to the first one's next segment, or to the rows that follow.
+      const int64_t to_next = column + columns < panel.hidden
+                                  ? columns - ((steps - 1) * weight.stride)
+                                  : weight.stride - column;
+      for (int64_t step = 0; step < steps; ++step) {
+        const int64_t ahead = depth == 1 ? kAhead<T> : step + 1 < steps ? weight.stride : to_next;
+        for (int band = 0; band < kBands; band += kRows) {
+          std::array<T*, kRows> rows;
+          for (int r = 0; r < kRows; ++r)
+            rows[r] = weight.first + (row_of(band + r, step) * weight.stride) + column;
+          add_segment<T, kTokens>(rows, columns, panel.tokens + column, panel.token_stride, ahead,
+                                  totals[step] + band);
+        }
       }
     }
-    for (int band = 0; band < kBands; ++band) {
-      for (int t = 0; t < kTokens; ++t) sums[t][row_of(band)] = fold(totals[band][t]);
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int band = 0; band < kBands; ++band) {
+        for (int t = 0; t < kTokens; ++t) sums[t][row_of(band, step)] = fold(totals[step][band][t]);
+      }
     }
   }
 }

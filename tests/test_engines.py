@@ -1,5 +1,6 @@
 """The forms of cache that serving engines hold. Each must give the bits of the plain one."""
 
+import io
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -223,6 +224,18 @@ def test_a_start_that_changes_compiles_only_once_more(device):
             actual = compiled(start, *ours)
         expected = step(torch.tensor(start, device=device), *theirs)
         torch.testing.assert_close((actual, ours), (expected, theirs), rtol=0, atol=0)
+
+
+def test_an_exported_program_saves_and_loads():
+    layer = Layer(FORMS["vLLM"], "cpu")
+
+    class Step(torch.nn.Module):
+        def forward(self, storage):
+            return layer.run(storage)
+
+    file, storage = io.BytesIO(), layer.storage()
+    torch.export.save(torch.export.export(Step(), (layer.storage(),)), file)
+    layer.check(torch.export.load(io.BytesIO(file.getvalue())).module()(storage), storage)
 
 
 def test_a_layer_that_does_not_rotate_leaves_q_in_place(device):

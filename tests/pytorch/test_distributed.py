@@ -133,6 +133,25 @@ def check_append(mesh):
         rk.rope_append(*(shard(x, mesh, Shard(0)) for x in (q, k, v)), *arguments)
 
 
+def check_serving(mesh):
+    q, k = random(5, 4, 16), random(5, 2, 16)
+    flat, slots = torch.zeros(8, 2, 16), torch.tensor([7, 0, 3])
+
+    def append(q, k, pool):
+        cache = rk.Cache(pool, None, slots, padding_slot=0, padded=True)
+        positions, scale = rk.Positions(starts=2), torch.arange(4) + 0.5
+        new_q = rk.rope_append(q, k, None, make_table(8), positions, cache, q_scale=scale)
+        return new_q.float(), pool
+
+    actual = append(*(shard(x, mesh, Shard(1)) for x in (q, k, flat)))
+    assert_close(whole(actual), list(append(q, k, flat)), **EXACT)
+    q, rows = (shard(x, mesh, Shard(0)) for x in (random(2, 1, 2, 16), torch.zeros(4, 2, 8, 16)))
+    with pytest.raises(ValueError, match="must have q's batch"):
+        rk.rope_append(
+            q, q, None, None, rk.Positions(starts=0), rk.Cache(rows, None, layout="dense")
+        )
+
+
 def check_fsdp(mesh):
     stock = families.build("qwen3")[0].train()
     ids = torch.randint(200, (4, 9))
@@ -168,7 +187,7 @@ def worker(rank, store):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
-    for check in check_rope, check_rms_norm, check_append, check_fsdp:
+    for check in check_rope, check_rms_norm, check_append, check_serving, check_fsdp:
         torch.manual_seed(0)
         check(mesh)
     dist.destroy_process_group()

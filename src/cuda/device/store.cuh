@@ -9,19 +9,29 @@
 
 namespace rk::cuda {
 
+// NaNs do not count.
+template <typename T>
+RK_DEVICE bool has_no_large_dividend(const Fragment& bits) {
+  if constexpr (sizeof(T) == 2) {
+    using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+    const auto magnitude = [&](int i) { return __habs2(bits_as<Pair>(bits[i / 4][i % 4])); };
+    Pair largest = magnitude(0);
+#pragma unroll
+    for (int i = 1; i < 8; ++i) largest = __hmax2(largest, magnitude(i));
+    return fmaxf(__low2float(largest), __high2float(largest)) <= kLargestDividend;
+  }
+  return false;
+}
+
 // Out of line: before sm_89 the conversion is a long sequence.
 template <typename T>
 __device__ __noinline__ Two<Words<kVecSize<T> / 4>> quantised(Fragment fragment, float scale,
                                                               DType dtype) {
   FragmentValues<T> x = unpack<T>(fragment);
-  if (sizeof(T) == 2 && is_safe_divisor(scale)) {
-    // Dividends beyond divide_short()'s bounds saturate or vanish, whatever their last bits.
+  if (is_safe_divisor(scale) && has_no_large_dividend<T>(fragment)) {
+    // Dividends below divide_short()'s bound vanish whatever their last bits, and keep their sign.
     const float inverse = 1 / scale;
-    const auto divide = [&](float value) {
-      const float bounded = fabsf(value) > kLargestDividend ? kLargestDividend : value;
-      return copysignf(divide_short(bounded, scale, inverse), value);
-    };
-    x = each(divide, x);
+    x = each([&](float value) { return divide_short(value, scale, inverse); }, x);
   } else {
     x = each([&](float value) { return value / scale; }, x);
   }

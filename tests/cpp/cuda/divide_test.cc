@@ -55,6 +55,19 @@ TEST(DivideShort, KeepsTheSignOfZero) {
   }
 }
 
+// What fp8 needs of the bf16 values below the bound.
+TEST(DivideShort, KeepsTinyDividendsTinyAndTheirSign) {
+  for (uint32_t bits = 0; bits < std::bit_cast<uint32_t>(kSmallestDividend); bits += 1U << 16) {
+    const auto x = std::bit_cast<float>(bits);
+    for (float divisor = kSmallestDivisor; divisor <= kLargestDivisor; divisor *= 1.37F) {
+      const float up = divide_short(x, divisor, 1 / divisor);
+      const float down = divide_short(-x, divisor, 1 / divisor);
+      ASSERT_TRUE(!std::signbit(up) && std::signbit(down) && up < 0x1p-19F && down > -0x1p-19F)
+          << x << " / " << divisor;
+    }
+  }
+}
+
 TEST(FastDivmod, AgreesWithIntegerDivision) {
   std::mt19937 random(7);
   const auto any_size = [&] { return static_cast<uint32_t>(random() >> (1 + (random() % 31))); };

@@ -105,6 +105,28 @@ def test_code_replaced_later_runs(
     assert calls(model, ids) == ALL_FUSED
 
 
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_every_call_of_a_module_can_be_wrapped(model, stock, ids, monkeypatch, name):
+    call, seen = getattr(nn.Module, name), []
+
+    def wrapper(module, *arguments, **keywords):
+        seen.append(type(module))
+        return call(module, *arguments, **keywords)
+
+    model(ids)
+    monkeypatch.setattr(nn.Module, name, wrapper)
+    model(ids), stock(ids)
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+@pytest.mark.parametrize("kind", [qwen3.Qwen3RMSNorm, nn.Linear])
+def test_a_weight_that_becomes_a_property_is_followed(model, stock, ids, monkeypatch, kind):
+    model(ids)
+    doubled = property(lambda module: 2 * module._parameters["weight"])
+    monkeypatch.setattr(kind, "weight", doubled, raising=False)
+    agree(model, stock, ids)
+
+
 @pytest.mark.parametrize("path", ["", "self_attn.q_norm", "input_layernorm"])
 def test_a_forward_wrapped_on_the_instance_runs(model, report, stock, ids, path):
     model(ids)
@@ -379,8 +401,11 @@ class OtherMeans(torch.overrides.TorchFunctionMode):
         return result * 2 if function is torch.Tensor.mean else result
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("mode", [OtherRoots, OtherMeans])
-def test_a_mode_sees_the_models_own_code(model, report, stock, ids, mode):
+def test_a_mode_sees_the_models_own_code(model, report, stock, ids, mode, checkpoints):
+    for each in (model, stock) * checkpoints:
+        each.train().gradient_checkpointing_enable({"use_reentrant": False})
     with mode():
         agree(model, stock, ids)
     assert "a mode or a transform is watching" in report.fallbacks[0]

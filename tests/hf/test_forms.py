@@ -117,10 +117,10 @@ class Inline(Attention):
 
     def forward(self, x):
         q, k, v = self.project(x)
-        cos, sin = self.table[: x.shape[1]].cos(), self.table[: x.shape[1]].sin()
+        c, s = self.table[: x.shape[1]].cos(), self.table[: x.shape[1]].sin()
         q, k = self.q_norm(q), self.k_norm(k)
-        q = q * cos + rotate_half(q) * sin
-        k = k * cos + rotate_half(k) * sin
+        q = q * c + rotate_half(q) * s
+        k = k * c + rotate_half(k) * s
         return self.attend(q, k, v)
 
 

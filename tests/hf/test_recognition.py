@@ -219,6 +219,15 @@ def test_another_librarys_forward_is_kept(tmp_path, device):
     assert report.left == [("first", "norm", "Norm: something else has replaced its forward")]
 
 
+class Unit(torch.nn.Module):
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def test_a_norm_needs_no_name_and_no_attribute(device):
+    assert check(Unit(), make_inputs(device)[:1])[1] == {"norm": 1}
+
+
 @pytest.mark.parametrize("affine", [True, False])
 def test_torchs_own_rms_norm(device, affine):
     norm = torch.nn.RMSNorm(16, eps=1e-5, elementwise_affine=affine)

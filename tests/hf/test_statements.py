@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ropekit as rk
 from tests.hf import families
-from tests.hf.checks import CLOSE
+from tests.hf.checks import CLOSE, calls
 from tests.hf.test_forms import rotate_half
 
 
@@ -100,6 +100,71 @@ def test_the_result_is_the_same(device, kind):
     assert [x.requires_grad for x in ours] == [x.requires_grad for x in theirs]
     assert counts["rotation"] > 0
     assert not report.left + report.fallbacks
+
+
+class LogsWithoutGradients(Block):
+    def forward(self, x, cos, sin):
+        q = self.norm(x).transpose(0, 2)
+        k = self.norm(x).reshape(-1, 16)
+        with torch.no_grad():
+            self.largest = q.max() + k.max()
+        return apply_rotary(q, cos, sin) + apply_rotary(k, cos[0], sin[0]).view(3, 5, 2, 16), x
+
+
+class ShowsItsNorm(Block):
+    def forward(self, x, cos, sin):
+        q = self.norm(x)
+        return apply_rotary(q, cos, sin).sin(), q
+
+
+class ShowsItsSum(Block):
+    def forward(self, x, cos, sin):
+        x = x + apply_rotary(x, cos, sin)
+        residual = x
+        x = self.norm(x)
+        return residual + x.sin(), residual
+
+
+class Layer(Block):
+    def forward(self, x):
+        return x + self.norm(x).sin()
+
+
+class ShowsALayersInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleDict({"layers": nn.ModuleList([Layer(), Layer()])})
+
+    def forward(self, x, cos, sin):
+        for layer in self.parts.layers:
+            before = x
+            x = layer(x)
+        return x, before
+
+
+@pytest.mark.parametrize(
+    ("kind", "fusion"),
+    [
+        (LogsWithoutGradients, "rotation"),
+        (ShowsItsNorm, "rotation with norm"),
+        (ShowsItsSum, "norm with add"),
+        (ShowsALayersInput, "norm with add"),
+    ],
+)
+def test_a_tensor_that_the_code_hands_out_has_its_whole_gradient(device, kind, fusion):
+    stock = families.randomise(kind()).to(device)
+    model = copy.deepcopy(stock)
+    rk.hf.patch(model)
+    angles = torch.randn(5, 1, 8, device=device).repeat(1, 1, 2)
+    inputs = torch.randn(2, 5, 3, 16, device=device, requires_grad=True), angles.cos(), angles.sin()
+
+    def gradient(each):
+        result, shown = each(*inputs)
+        return torch.autograd.grad(result.sin().sum(), shown)
+
+    assert_close(gradient(model), gradient(stock), **CLOSE)
+    with torch.no_grad():
+        assert calls(model, *inputs)[fusion]
 
 
 def test_threads_generate_at_once(model, stock, ids):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -27,13 +28,21 @@ _DISPLACED = "something else has replaced its forward"
 
 
 def _named_like_norm(module: nn.Module) -> bool:
-    return any("Norm" in base.__name__ for base in type(module).__mro__)
+    return any(re.search("Norm|RMS", base.__name__) for base in type(module).__mro__)
 
 
 def _resembles_norm(module: nn.Module) -> bool:
     has_epsilon = any("eps" in name and type(x) is float for name, x in vars(module).items())
     has_parts = any(next(child.parameters(), None) is not None for child in module.children())
-    return not has_parts and (has_epsilon or _named_like_norm(module))
+    names = {*type(module).forward.__code__.co_names}
+    has_root = "mean" in names and not names.isdisjoint(("sqrt", "rsqrt"))
+    return not has_parts and (has_epsilon or has_root or _named_like_norm(module))
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from (*child.children(), *_layers(child))
 
 
 class _Patcher:
@@ -78,12 +87,7 @@ class _Patcher:
     def examine_parent(self, module: nn.Module) -> None:
         kind = type(module)
         norms = frozenset(name for name, child in module._modules.items() if child in self.norms)
-        has_layers = any(
-            layer in self.forwards
-            for child in module.children()
-            if isinstance(child, nn.ModuleList | nn.ModuleDict)
-            for layer in child.children()
-        )
+        has_layers = any(layer in self.forwards for layer in _layers(module))
         helpers = frozenset(
             type(x) for x in vars(module).values() if callable(x) and type(x) is not MethodType
         )

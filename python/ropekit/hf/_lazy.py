@@ -16,7 +16,6 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
 
 from ropekit.hf import _checkpoint, _modules
 
@@ -54,28 +53,16 @@ def current(*_: Any) -> Held:
     return _thread.held
 
 
-def recorder() -> Any:
-    """The one dispatch mode that is watching, if it asks to see ropekit's operators."""
-    mode = _C._len_torch_dispatch_stack() == 1 and _C._get_dispatch_stack_at(0)
-    return mode if getattr(mode, "sees_ropekit", False) else None
-
-
 def begin(*owners: Any) -> Held:
     """Where code that starts now keeps its lazy values. `owners` are its first arguments."""
     if _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0:
         return OWN_CODE
     if (run := _checkpoint.current()) is not None:
-        # Modes count for nothing in a checkpoint, since one may be there for a single run.
-        if run.had_global_hook:
+        if run.was_watched:
             return OWN_CODE
         if not run.fuses(owners):
             return AT_ONCE
-    elif (_C._len_torch_dispatch_stack() and not recorder()) or (
-        _C._is_torch_function_mode_enabled()
-        and any(
-            type(x) is not DeviceContext for x in torch.overrides._get_current_function_mode_stack()
-        )
-    ):
+    elif _checkpoint.has_foreign_mode():
         return OWN_CODE
     held = _thread.held
     held.clear()  # a caller has settled, so all that can be left is from a call that raised
@@ -85,6 +72,11 @@ def begin(*owners: Any) -> Held:
 def force(value: Any) -> Any:
     """What the model's own code would have at this point."""
     return value.get() if type(value) in LAZY else value
+
+
+def exposed(value: Any) -> Any:
+    """An operand that the code may yet hook or hand out, so its gradient must pass through it."""
+    return force(value) if torch.is_grad_enabled() else value
 
 
 def settle(held: Held) -> dict[str, Any]:
@@ -224,6 +216,7 @@ class Permuted(Lazy):
         self.source, self.axes, self.value = source, axes, None
         self.dtype, self.device = source.dtype, source.device
         self.shape = torch.Size(_picker(axes)(source.shape))
+        _thread.held.append(ref(self))  # a view that is taken with gradients off has none
 
     def compute(self) -> Tensor:
         x: Tensor = force(self.source)
@@ -234,6 +227,4 @@ def swap(held: Held, x: Any) -> Any:
     """`x.transpose(1, 2)`, which a rotation would only undo."""
     if type(x) is not Tensor or x.ndim != 4 or held is not _thread.held:
         return x.transpose(1, 2)
-    lazy = Permuted(x, SWAPPED)
-    held.append(ref(lazy))
-    return lazy
+    return Permuted(x, SWAPPED)

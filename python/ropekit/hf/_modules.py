@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from ropekit.hf._checkpoint import HOOKS, had_no_hooks
 
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
-_MODULE_CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+_MODULE_CALL, _TORCH = nn.Module._wrapped_call_impl, vars(nn.modules.module)
 _PROJECTION = re.compile(r"\w*Linear\w*|Conv1D|Identity|Dropout|(Module|Parameter)Dict")
 _LIBRARIES = "torch.", "transformers.", "peft.", "bitsandbytes.", "torchao."
 _FORWARD, _FORWARD_PRE, _BACKWARD, _BACKWARD_PRE = (
@@ -60,7 +60,12 @@ def has_own_forward(module: nn.Module) -> bool:
 def direct(module: nn.Module) -> Any:
     """The class's forward, if calling the module would do nothing but run that. Otherwise None."""
     state, kind = module.__dict__, type(module)
-    if kind._call_impl is not _CALL_IMPL or "_compiled_call_impl" in state:
+    if (
+        getattr(kind._call_impl, "__globals__", None) is not _TORCH
+        or "_compiled_call_impl" in state
+    ):
+        return None
+    if "_call_impl" in state and not _is_helper("_call_impl", state["_call_impl"]):
         return None
     # Spelled out, because a decoding step asks this a dozen times a layer.
     if (
@@ -73,7 +78,9 @@ def direct(module: nn.Module) -> Any:
     if (_FORWARD or _FORWARD_PRE or _BACKWARD or _BACKWARD_PRE) and not had_no_hooks(None):
         return None
     if kind.__call__ is not _MODULE_CALL and (
-        home(kind.__call__) != "transformers.modeling_layers" or checkpoints(module)
+        home(kind.__call__) != "transformers.modeling_layers"
+        or nn.Module.__call__ is not _MODULE_CALL
+        or checkpoints(module)
     ):
         return None
     method: Any = state.get("forward")
@@ -105,7 +112,7 @@ def only_projects(module: nn.Module) -> bool:
 def _called(module: nn.Module) -> Any:
     """The module that torch is calling: this one, or another that shares its `__dict__`."""
     caller = sys._getframe(2)
-    called = caller.f_locals.get("self") if caller.f_globals is _CALL_IMPL.__globals__ else None
+    called = caller.f_locals.get("self") if caller.f_globals is _TORCH else None
     return called if getattr(called, "__dict__", None) is module.__dict__ else module
 
 

@@ -23,7 +23,7 @@ from ropekit.hf._transform import PREFIX, Transform
 _HELPERS: dict[str, Any] = {
     **{
         name: getattr(_lazy, name)
-        for name in ("begin", "force", "quiet", "settle", "settled", "swap")
+        for name in ("begin", "exposed", "force", "quiet", "settle", "settled", "swap")
     },
     **{name: getattr(_append, name) for name in ("grow", "index_copy", "index_put")},
     "add": _steps.add,

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.nn import Linear, functional
 
 from ropekit.hf import _append, _modules
 from ropekit.hf._lazy import (
@@ -116,15 +115,9 @@ def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) ->
     forward = direct(module) if isinstance(module, nn.Module) else None
     if forward is None:
         return quiet(held, module)(*arguments, **keywords)
-    state = module.__dict__
-    if type(module) is Linear and getattr(forward, "__code__", None) is _LINEAR and not keywords:
-        parameters = state["_parameters"]
-        if "weight" in parameters and "bias" in parameters and "weight" not in state:
-            (x,) = arguments
-            return functional.linear(x, parameters["weight"], parameters["bias"])
-    if held:
+    if held and getattr(forward, "__code__", None) is not _LINEAR:
         quiet(held, module)
-    if MARK in state:
+    if MARK in (state := module.__dict__):
         return state[MARK].runner.run(forward, module, arguments, keywords)
     return module.forward(*arguments, **keywords)
 

@@ -112,6 +112,7 @@ class Reshaped(Lazy):
         self.source, self.value = source, None
         self.raw: Any = raw
         self.shape, self.dtype, self.device = raw.shape, source.dtype, source.device
+        current().append(ref(self))
 
     def compute(self) -> Tensor:
         self.raw = None

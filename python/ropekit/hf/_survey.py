@@ -220,7 +220,7 @@ def inline_rotation(node: ast.AST) -> str | None:
             ast.BinOp(op=ast.Mult()) as a, ast.Add() | ast.Sub(), ast.BinOp(op=ast.Mult()) as b
         ):
             text = ast.unparse(node)
-            if "cos" in text and "sin" in text:
+            if ("cos" in text and "sin" in text) or "rotate_" in text:
                 simple = not any(
                     isinstance(x, (ast.IfExp, ast.BoolOp, ast.NamedExpr, *OPAQUE, *COMPREHENSIONS))
                     for x in walk(node)
@@ -230,6 +230,44 @@ def inline_rotation(node: ast.AST) -> str | None:
                 )
                 return "whole" if simple and turned else "part"
     return None
+
+
+def exposed(tree: ast.FunctionDef, steps: list[Any]) -> set[ast.AST]:
+    """The operands of `steps` whose tensor is used later, by any name, in more than arithmetic."""
+    events: dict[Any, Any] = {x: _end(x) for x in ast.walk(tree) if isinstance(x, ast.Name)}
+    aliases = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.BinOp(left, _, right):
+                events.pop(left, None), events.pop(right, None)
+            case ast.Attribute(value, name) if name in {*METADATA, "size"}:
+                events.pop(value, None)
+            case ast.Assign(targets, value):
+                stored = [x for each in targets for x in ast.walk(each) if x in events]
+                events |= dict.fromkeys(stored, (*_end(node), 1))
+                while isinstance(value, ast.Call) and last_name(value.func) in VIEWS:
+                    value = getattr(value.func, "value", value.func)
+                if isinstance(value, ast.Name):
+                    aliases += [({value.id, x.id}, _end(node)) for x in stored]
+
+    def is_used(name: str, start: Any) -> bool:
+        later = [x for x, at in events.items() if x.id == name and at > start]
+        return bool(later) and isinstance(min(later, key=events.__getitem__).ctx, ast.Load)
+
+    def names(name: str, end: Any) -> set[str]:
+        return {name}.union(*(pair for pair, at in aliases if name in pair and at < end))
+
+    return {
+        operand
+        for step in steps
+        for operand in walk(step)
+        if isinstance(operand, ast.Name)
+        and any(is_used(name, _end(step)) for name in names(operand.id, _end(step)))
+    }
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
 
 
 class Flow:

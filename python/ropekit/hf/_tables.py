@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from ropekit._table import Table
-from ropekit.hf._lazy import recorder
 
 # From this many elements, a copy costs less than reading a strided table once for every head.
 _WORTH_PACKING = 1 << 14
@@ -112,6 +111,12 @@ _known: dict[tuple[int, int], tuple[Any, ...]] = {}
 _lock = threading.Lock()
 
 
+def _recorder() -> Any:
+    """The dispatch mode that asks to see ropekit's operators."""
+    mode = torch._C._get_dispatch_stack_at(_modes() - 1)
+    return mode if getattr(mode, "sees_ropekit", False) else None
+
+
 def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
     """The table, or why there is none."""
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
@@ -120,7 +125,7 @@ def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
     if cos.is_neg() or sin.is_neg() or (dtype.is_complex and (cos.is_conj() or sin.is_conj())):
         cos, sin = cos.resolve_conj().resolve_neg(), sin.resolve_conj().resolve_neg()
     owner = cos if cos._base is None else cos._base
-    key, mode = (id(owner), id(layout)), recorder() if _modes() else None
+    key, mode = (id(owner), id(layout)), _recorder() if _modes() else None
     state = (
         _address(cos), cos.storage_offset(), cos.stride(), cos.shape, dtype,
         _address(sin), sin.storage_offset(), sin.stride(),

@@ -17,9 +17,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from ropekit.hf._survey import COMPREHENSIONS, METADATA, OPAQUE, VIEWS, walk
+from ropekit.hf._survey import COMPREHENSIONS, METADATA, OPAQUE, VIEWS, exposed, walk
 
 PREFIX = "_ropekit_"
+_ABSORBING = "norm", "rotation", "table module", "layer", "join"  # roles that take a value in
 
 
 def name(helper: str) -> ast.Name:
@@ -115,6 +116,7 @@ class Transform:
         self.roles, self.sites, self.fixed, self.barriers = roles, sites, fixed, barriers
         self.lazy: set[str] = set()
         self.owners: list[str] = []
+        self.exposed: set[ast.AST] = set()
 
     def run(self, tree: ast.FunctionDef, parameters: list[str]) -> None:
         deleted = {
@@ -127,6 +129,8 @@ class Transform:
             for node in walk(tree):
                 for names, value in self._bindings(node):
                     self.lazy |= set(names) if self._may_be_lazy(value) else set()
+        steps = [x for x, role in self.roles.items() if role.startswith(_ABSORBING)]
+        self.exposed = exposed(tree, steps)
         tree.body = [self._begin(tree, "start"), *self._block(tree.body)]
 
     def _begin(self, place: ast.AST, helper: str) -> ast.stmt:
@@ -245,8 +249,9 @@ class Transform:
         if node in self.roles:
             return self._site(node, self.roles[node], [name(x) for x in self.sites.get(node, ())])
         match node:
-            case ast.Name():
-                return node
+            case ast.Name(id=variable):
+                is_exposed = node in self.exposed and variable in self.lazy
+                return call("exposed", node, node) if is_exposed else node
             case ast.Call(ast.Name(id=helper)) if helper.startswith(PREFIX):
                 pass
             case ast.IfExp():
@@ -298,7 +303,8 @@ class Transform:
             parts = ast.List(list(map(self._lazy, node.args[0].elts)), ast.Load())
             return call("join", node, held, self._strict(node.func), parts, ast.Constant(1))
         if isinstance(node, ast.BinOp):  # the helpers are the site, a function and its arguments
-            variables = [ast.Name(x.id.removeprefix(PREFIX), ast.Load()) for x in helpers[2:]]
+            uses = {PREFIX + x.id: x for x in walk(node) if isinstance(x, ast.Name)}
+            variables = [self._lazy(uses[x.id]) for x in helpers[2:]]
             return ast.copy_location(ast.Call(helpers[0], [held, helpers[1], *variables], []), node)
         callee = self._strict(node.func)
         self._arguments(

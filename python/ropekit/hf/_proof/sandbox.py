@@ -201,6 +201,7 @@ class _Sandbox:
         if isinstance(value, nn.Module) and value._parameters.get(name, _MISSING) is result:
             # Much faster than nn.Module.__getattr__.
             self.trace.require(f"{name!r} not in {variable}.__dict__")
+            self.trace.require(f"not hasattr({self.trace.constant(type(value))}, {name!r})")
             return self.read(f"{variable}._parameters[{name!r}]", result)
         plain = name.isidentifier()
         return self.read(

@@ -1,6 +1,6 @@
 """The compiled module. With `guard`, a call that needs torch's dispatcher gives NotImplemented."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ropekit._arguments import Array, Cache, Positions
@@ -100,3 +100,13 @@ def fill_table(
     frequencies: list[float], attention_factor: float, cos: Array, sin: Array, /
 ) -> None: ...
 def axis_map(sections: Sequence[int], interleaved: bool, /) -> list[int]: ...
+def shape_if(tensor: Any, kind: tuple[set[type], Any, Any, tuple[int | None, ...]], /) -> Any:
+    """The shape, or None unless the type, dtype, device and sizes fit. None is any size above 1."""
+
+def definition_of(function: Any, /) -> tuple[Any, Any, Any, Any]:
+    """A Python function's code, globals, defaults and keyword defaults."""
+
+def module_checks(
+    torch_globals: dict[str, Any], mark: str, excuse: Callable[[Any, str], bool], /
+) -> tuple[Callable[[Any, str], Any], Callable[[Any], Any]]:
+    """`member` and `direct` of `ropekit.hf._modules`."""

@@ -10,5 +10,6 @@ void bind_project(nb::module_& module);
 void bind_outline(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_table(nb::module_& module);
+void bind_guards(nb::module_& module);
 
 }  // namespace rk::python

@@ -52,6 +52,7 @@ NB_MODULE(_native, module) {
   bind_outline(module);
   bind_ops(module);
   bind_table(module);
+  bind_guards(module);
 }
 
 }  // namespace rk::python

@@ -320,6 +320,15 @@ def test_a_kept_table_edited_between_calls(model, stock, ids, comparisons):
     assert addresses == [each.data_ptr() for each in table]
 
 
+def test_a_table_edited_before_the_backward_pass_is_an_error(model, ids, comparisons):
+    tables = []
+    model.model.rotary_emb.register_forward_hook(lambda m, x, table: tables.extend(table))
+    loss = model(ids).logits.sum()
+    tables[0].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @torch.inference_mode()
 def test_what_a_hook_changes_in_place_is_seen_when_it_should_be(model, stock, ids):
     for each in model, stock:

@@ -17,7 +17,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -49,7 +49,7 @@ class Run(NamedTuple):
         if module is None or self.is_second:
             return False
         below = list(module.modules())[1:]
-        if any(vars(each)[name] for each in below for name in HOOKS):
+        if any(vars(each)[name] for each in below for name in _HOOKS):
             return False
         self.fused.add(id(module))
         self.below.update(map(id, below))

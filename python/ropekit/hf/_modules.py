@@ -14,15 +14,13 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from ropekit.hf._checkpoint import HOOKS, had_no_hooks
+from ropekit import _native
+from ropekit.hf._checkpoint import had_no_hooks
 
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _MODULE_CALL, _TORCH = nn.Module._wrapped_call_impl, vars(nn.modules.module)
 _PROJECTION = re.compile(r"\w*Linear\w*|Conv1D|Identity|Dropout|(Module|Parameter)Dict")
 _LIBRARIES = "torch.", "transformers.", "peft.", "bitsandbytes.", "torchao."
-_FORWARD, _FORWARD_PRE, _BACKWARD, _BACKWARD_PRE = (
-    getattr(nn.modules.module, f"_global{name}") for name in HOOKS
-)
 GENERATE = "generate", "_get_stopping_criteria", "__call__"  # the methods that replay decode steps
 _HELPERS = {"__deepcopy__", "_call_impl", *GENERATE}
 MARK = "_ropekit_forward"  # the attribute that holds the forward which was installed
@@ -57,37 +55,22 @@ def has_own_forward(module: nn.Module) -> bool:
     return own and method.__self__ is module
 
 
-def direct(module: nn.Module) -> Any:
-    """The class's forward, if calling the module would do nothing but run that. Otherwise None."""
-    state, kind = module.__dict__, type(module)
-    if (
-        getattr(kind._call_impl, "__globals__", None) is not _TORCH
-        or "_compiled_call_impl" in state
-    ):
-        return None
-    if "_call_impl" in state and not _is_helper("_call_impl", state["_call_impl"]):
-        return None
-    # Spelled out, because a decoding step asks this a dozen times a layer.
-    if (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-    ) and not had_no_hooks(module):
-        return None
-    if (_FORWARD or _FORWARD_PRE or _BACKWARD or _BACKWARD_PRE) and not had_no_hooks(None):
-        return None
-    if kind.__call__ is not _MODULE_CALL and (
-        home(kind.__call__) != "transformers.modeling_layers"
-        or nn.Module.__call__ is not _MODULE_CALL
-        or checkpoints(module)
-    ):
-        return None
-    method: Any = state.get("forward")
-    if method is None or method is state.get(MARK):
-        return getattr(kind, "forward", None)  # a scripted module's class has none
-    is_own = type(method) is MethodType and method.__self__ is module
-    return method.__func__ if is_own and method.__func__ is getattr(kind, "forward", None) else None
+def _excuse(module: nn.Module, obstacle: str) -> bool:
+    """Whether a hook or a replaced method of this name would make no difference to a call."""
+    if obstacle == "__call__":
+        is_layer = home(type(module).__call__) == "transformers.modeling_layers"
+        return is_layer and nn.Module.__call__ is _MODULE_CALL and not checkpoints(module)
+    if obstacle.endswith("_hooks"):
+        return had_no_hooks(None if obstacle.startswith("_global") else module)
+    method = vars(module)[obstacle]
+    if obstacle == "forward":
+        return bool(method == MethodType(type(module).forward, module))
+    return _is_helper(obstacle, method)
+
+
+# `member` is `getattr`, without the Python that torch runs for a module's parts. `direct` gives the
+# class's forward, if calling the module would do nothing but run that, and otherwise None.
+member, direct = _native.module_checks(_TORCH, MARK, _excuse)
 
 
 def checkpoints(module: nn.Module) -> bool:

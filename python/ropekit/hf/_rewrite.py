@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from ropekit._native import definition_of
 from ropekit.hf import _append, _lazy, _source, _steps, _survey, _transform, _trial
-from ropekit.hf._modules import home
+from ropekit.hf._modules import home, member
 from ropekit.hf._operation import Operation
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
@@ -29,6 +30,7 @@ _HELPERS: dict[str, Any] = {
     "add": _steps.add,
     "join": _steps.join,
     "layer": call_layer,
+    "member": member,
 }
 _CACHE_CODE = "transformers.cache_utils", "transformers.generation.continuous_batching"
 _lock = threading.RLock()
@@ -68,7 +70,7 @@ class Version:
 
     def __init__(self, rewrite: Rewrite, functions: list[FunctionType]) -> None:
         self.rewrite = rewrite
-        self._made_from = [(x, x.__code__, x.__defaults__, x.__kwdefaults__) for x in functions]
+        self.made_from = [(x, *definition_of(x)) for x in functions]
         self.function, self.lazy = functions[0], None
         if rewrite.code is not None:
             self.function = self._bind(functions, _lazy.begin, _steps.finish)
@@ -83,16 +85,6 @@ class Version:
             functions, _source.remake(functions[-1], self.rewrite.code, cells)
         )
 
-    def is_current(self) -> bool:
-        """Reloading a module in a notebook changes its functions in place."""
-        for function, code, defaults, keyword_defaults in self._made_from:
-            if (
-                function.__code__ is not code
-                or function.__defaults__ is not defaults
-                or function.__kwdefaults__ is not keyword_defaults
-            ):
-                return False
-        return True
 
 
 class Rewrite:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
+from ropekit._native import definition_of
 from ropekit.hf import _append, _modules
 from ropekit.hf._lazy import (
     Held,
@@ -16,7 +18,7 @@ from ropekit.hf._lazy import (
     quiet,
     settle,
 )
-from ropekit.hf._modules import MARK, direct
+from ropekit.hf._modules import MARK, direct, member
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
 
@@ -73,8 +75,15 @@ class Follow(Site):
     def version(self, function: Any, owner: Any) -> Version | None:
         """The rewritten form of what `function` is now."""
         version: Any = self.versions.get(function, False)
-        if version is None or (version and version.is_current()):
-            return version
+        if version is None:
+            return None
+        if version:  # reloading a module in a notebook changes its functions in place
+            for each, code, _, defaults, keywords in version.made_from:
+                a, _, b, c = definition_of(each)
+                if a is not code or b is not defaults or c is not keywords:
+                    break
+            else:
+                return version  # type: ignore[no-any-return]
         if len(self.versions) >= _MOST_VERSIONS:  # a function that is defined anew on each call
             self.versions = {}
         was_fused = any(each.replaced for each in self.findings())
@@ -112,25 +121,25 @@ class Follow(Site):
 
 def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """`module(...)`. Going straight to its code wins back some of the time that checks take."""
-    forward = direct(module) if isinstance(module, nn.Module) else None
+    forward = direct(module)
     if forward is None:
         return quiet(held, module)(*arguments, **keywords)
-    if held and getattr(forward, "__code__", None) is not _LINEAR:
+    if definition_of(forward)[0] is _LINEAR and len(arguments) == 1 and not keywords:
+        return functional.linear(arguments[0], member(module, "weight"), member(module, "bias"))
+    if held:
         quiet(held, module)
-    if MARK in (state := module.__dict__):
-        return state[MARK].runner.run(forward, module, arguments, keywords)
-    return module.forward(*arguments, **keywords)
+    if (mark := module.__dict__.get(MARK)) is not None:
+        return mark.runner.run(forward, module, arguments, keywords)
+    return forward(module, *arguments, **keywords)
 
 
 def call_layer(held: Held, layer: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """`layer(x, ...)`, where x and the result may be sums that are yet to be added."""
-    if held is current() and isinstance(layer, nn.Module):
-        forward, mark = direct(layer), layer.__dict__.get(MARK)
-        site = mark and mark.runner
-        if forward is not None and type(site) is Follow and not _modules.checkpoints(layer):
-            version = site.version(forward, layer)
-            if version and version.lazy and version.rewrite.takes == 1:
-                return version.lazy(layer, x, *arguments, **keywords)
+    forward = held is current() and direct(layer)
+    if forward and (mark := layer.__dict__.get(MARK)) and type(mark.runner) is Follow:
+        version = mark.runner.version(forward, layer)
+        if version and version.lazy and version.rewrite.takes == 1:
+            return version.lazy(layer, x, *arguments, **keywords)
     return own_code(held, layer, (x, *arguments), keywords)
 
 

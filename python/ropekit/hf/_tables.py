@@ -61,6 +61,14 @@ class Layout(NamedTuple):
     cast: torch.dtype | None  # what the model rounds the table to
 
 
+def _alias(view: Tensor) -> Tensor:
+    alias = torch.from_dlpack(to_dlpack(view))
+    if not torch.is_grad_enabled() or view.is_inference():
+        return alias
+    view.data = alias  # which keeps the version, so that autograd still sees a later write
+    return view
+
+
 class Shared:
     """A table as views, which follow changes made in place."""
 
@@ -72,7 +80,7 @@ class Shared:
             self.twins = layout.cos_twin.of(cos), layout.sin_twin.of(sin)
         self.watches = bool(self.twins) and cos.device.type in _WATCHED and not recorded
         if self.watches:  # under storages of their own, or ropekit's reads would count as writes
-            views = torch.from_dlpack(to_dlpack(views[0])), torch.from_dlpack(to_dlpack(views[1]))
+            views = _alias(views[0]), _alias(views[1])
         self.views = Table(*views)
         strided = views[0].stride(-1) != 1 or views[1].stride(-1) != 1
         self.packs = layout.cast is not None or (strided and views[0].numel() >= _WORTH_PACKING)
@@ -99,8 +107,7 @@ class Shared:
                 self.is_marked = True
 
     def table(self) -> Table:
-        # Autograd could not tell if memory that it has under another storage were changed or freed.
-        if not self.packs and not (self.watches and torch.is_grad_enabled()):
+        if not self.packs:
             return self.views
         both = torch.stack((self.views.cos, self.views.sin))
         return Table(*both.to(self.layout.cast or both.dtype).unbind())
@@ -119,16 +126,17 @@ def _recorder() -> Any:
 
 def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
     """The table, or why there is none."""
-    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+    gradients = torch.is_grad_enabled()
+    if gradients and (cos.requires_grad or sin.requires_grad):
         return "its table needs a gradient"
     dtype = cos.dtype
     if cos.is_neg() or sin.is_neg() or (dtype.is_complex and (cos.is_conj() or sin.is_conj())):
         cos, sin = cos.resolve_conj().resolve_neg(), sin.resolve_conj().resolve_neg()
     owner = cos if cos._base is None else cos._base
-    key, mode = (id(owner), id(layout)), _recorder() if _modes() else None
+    key, mode = (owner._cdata, id(layout)), _recorder() if _modes() else None
     state = (
         _address(cos), cos.storage_offset(), cos.stride(), cos.shape, dtype,
-        _address(sin), sin.storage_offset(), sin.stride(),
+        _address(sin), sin.storage_offset(), sin.stride(), gradients,
         cos.is_cuda and _capturing(), mode and weakref.ref(mode),
     )  # fmt: skip
     entry = _known.get(key)

@@ -307,6 +307,9 @@ class Transform:
             variables = [self._lazy(uses[x.id]) for x in helpers[2:]]
             return ast.copy_location(ast.Call(helpers[0], [held, helpers[1], *variables], []), node)
         callee = self._strict(node.func)
+        match role, callee:
+            case "enter" | "norm module", ast.Attribute(owner, part) if not part.startswith("__"):
+                callee = call("member", callee, owner, ast.Constant(part))
         self._arguments(
             node, {"follow": 0, "enter": 0, "layer": 1, "update": 2}.get(role, len(node.args))
         )

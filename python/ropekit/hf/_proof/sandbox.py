@@ -30,6 +30,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ropekit._native import definition_of
 from ropekit.hf import _lazy, _modules
 from ropekit.hf._proof import symbols
 from ropekit.hf._proof.guards import Mismatch, Size, Trace
@@ -159,7 +160,6 @@ class _Sandbox:
             trace.require_same(variable, value)
             return value
         if kind in _lazy.TENSORS or (trace.trial and isinstance(value, torch.Tensor)):
-            trace.require(f"type({variable}) in {trace.constant(_lazy.TENSORS)}")
             return Symbol.read(trace, variable, value)
         if kind in (ModuleType, type) or (kind is BuiltinFunctionType and value.__module__):
             trace.require_same(variable, value)
@@ -198,15 +198,9 @@ class _Sandbox:
             if default is _MISSING:
                 raise AttributeError(name)
             return default
-        if isinstance(value, nn.Module) and value._parameters.get(name, _MISSING) is result:
-            # Much faster than nn.Module.__getattr__.
-            self.trace.require(f"{name!r} not in {variable}.__dict__")
-            self.trace.require(f"not hasattr({self.trace.constant(type(value))}, {name!r})")
-            return self.read(f"{variable}._parameters[{name!r}]", result)
-        plain = name.isidentifier()
-        return self.read(
-            f"{variable}.{name}" if plain else f"getattr({variable}, {name!r})", result
-        )
+        if name.isidentifier() and (not isinstance(value, nn.Module) or name in vars(value)):
+            return self.read(f"{variable}.{name}", result)
+        return self.read(f"{self.trace.constant(_modules.member)}({variable}, {name!r})", result)
 
     def call(self, callee: _Object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         _, variable, value = _parts(callee)
@@ -247,8 +241,9 @@ class _Sandbox:
     def _copy(self, variable: str, function: FunctionType) -> Any:
         """A function defined inside another is new on each call, so its code is what is guarded."""
         code = function.__code__
-        self.trace.require_same(f"{variable}.__code__", code)
-        self.trace.require_same(f"{variable}.__globals__", function.__globals__)
+        parts = self.trace.unpack(f"{self.trace.constant(definition_of)}({variable})", 4)
+        self.trace.require_same(parts[0], code)
+        self.trace.require_same(parts[1], function.__globals__)
         if objection := _objection(code):
             raise Mismatch(objection)
         self.compares |= _compares(code)
@@ -258,12 +253,10 @@ class _Sandbox:
             )
             for index, cell in enumerate(function.__closure__ or ())
         )
-        defaults = function.__defaults__ and self.read(
-            f"{variable}.__defaults__", function.__defaults__
-        )
+        defaults = function.__defaults__ and self.read(parts[2], function.__defaults__)
         copy = FunctionType(code, _Globals(self, function.__globals__), None, defaults, closure)
         copy.__kwdefaults__ = {
-            name: self.read(f"{variable}.__kwdefaults__[{name!r}]", value)
+            name: self.read(f"{parts[3]}[{name!r}]", value)
             for name, value in (function.__kwdefaults__ or {}).items()
         }
         return copy

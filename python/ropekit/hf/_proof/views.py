@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
+from ropekit._native import shape_if
+from ropekit.hf._lazy import TENSORS
 from ropekit.hf._proof.guards import Input, Mismatch, Size, Trace, source_of
 from ropekit.hf._proof.terms import Ids
 
@@ -58,18 +60,17 @@ class View:
     def read(cls, trace: Trace, variable: str, tensor: Any, shape: Any = None) -> Self:
         """Guards a tensor, and makes it an input. Pairs and 2 x 2 matrices count as channels."""
         dtype, device = tensor.dtype, tensor.device
-        if shape is None:
-            trace.require_same(f"{variable}.dtype", dtype)
-            trace.require(f"{variable}.device == {trace.constant(device)}")
         shape = shape or tuple(tensor.shape)
         first = len(shape) - 1
         while first > 0 and shape[first] == 2:
             first -= 1
-        sizes: list[Any] = []
-        for axis, name in enumerate(trace.unpack(f"{variable}.shape", len(shape))):
-            rows = axis < first and shape[axis] != 1
-            trace.require(f"{name} > 1" if rows and shape[axis] else f"{name} == {shape[axis]}")
-            sizes.append(Size(trace, shape[axis], name) if rows else shape[axis])
+        fixed = tuple(None if axis < first and n > 1 else n for axis, n in enumerate(shape))
+        check, kind = map(trace.constant, (shape_if, (TENSORS, dtype, device, fixed)))
+        names = trace.unpack(f"{check}({variable}, {kind})", len(shape))
+        sizes = [
+            Size(trace, n, name) if axis < first and n != 1 else n
+            for axis, (n, name) in enumerate(zip(shape, names, strict=True))
+        ]
         index = len(trace.inputs)
         axes = [
             (Rows(size, frozenset({(index, axis)})),) if type(size) is Size else ()

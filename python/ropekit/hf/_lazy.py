@@ -225,6 +225,7 @@ class Permuted(Lazy):
 
 def swap(held: Held, x: Any) -> Any:
     """`x.transpose(1, 2)`, which a rotation would only undo."""
-    if type(x) is not Tensor or x.ndim != 4 or held is not _thread.held:
-        return x.transpose(1, 2)
-    return Permuted(x, SWAPPED)
+    can_wait = type(x) is Tensor or (type(x) in LAZY and getattr(x, "value", 0) is None)
+    if can_wait and held is _thread.held and len(x.shape) == 4:
+        return Permuted(x, SWAPPED)
+    return x.transpose(1, 2)

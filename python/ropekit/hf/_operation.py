@@ -141,7 +141,7 @@ class Operation(Site):
 
 
 def _norm_after(form: NormForm, x: Rotated, weight: Any) -> Normed | Rotated:
-    if x.after is None and x.dtype is form.dtype and not form.packed:
+    if x.after is None and x.dtype is form.dtype and (x.turn.packed or not form.packed):
         after = rk.Norm(weight, form.eps, after_rotation=True, **form.flags)
         return Rotated(x.source, x.turn, x.shared, after)
     return Normed(form, x, weight)

@@ -86,7 +86,6 @@ class Version:
         )
 
 
-
 class Rewrite:
     """One function's sites, and its code with them. `code` is None if the original serves."""
 
@@ -119,7 +118,7 @@ class Rewrite:
             takes = 2 if is_cache else int(any(x.startswith("norm") for x in self._roles.values()))
             parameters = list(code.co_varnames[1 : min(1 + takes, code.co_argcount)])
             parameters = [] if fixed & {*parameters} else parameters
-            if is_cache or any(role != "enter" for role in self._roles.values()):
+            if is_cache or len(self._roles) > 2 or {*self._roles.values()} - {"enter"}:
                 Transform(self._roles, self._names, fixed, not is_cache).run(tree, parameters)
                 self.code = self._build(code, tree)
                 self.takes = len(parameters)
@@ -144,7 +143,8 @@ class Rewrite:
         self._roles[node], self._names[node] = role, []
         for helper in helpers:
             self._names[node].append(f"site{len(self.helpers)}")
-            self.helpers[self._names[node][-1]] = helper
+            is_called = isinstance(helper, Operation | Update)  # a bound method is quicker to call
+            self.helpers[self._names[node][-1]] = helper.__call__ if is_called else helper
             self._sites += [helper] if isinstance(helper, Site) else []
 
     def _plan_cache(self, tree: ast.FunctionDef, code: CodeType) -> None:
@@ -196,9 +196,12 @@ class Rewrite:
             if not site.is_module and not site.makes_table:
                 self._try(node, site, survey)
         for node in walk(tree):
-            is_free = isinstance(node, ast.Call) and node not in self._roles
-            if is_free and isinstance(survey.resolve(node.func), nn.Module):  # type: ignore[attr-defined]
-                self._place(node, "enter", call_module)
+            if not isinstance(node, ast.Call) or node in self._roles:
+                continue
+            if isinstance(module := survey.resolve(node.func), nn.Module):
+                is_mlp = sum(type(each) is nn.Linear for each in module.children()) > 1
+                enter = Follow(last_name(node.func), self.scope).enter
+                self._place(node, "enter", enter if is_mlp else call_module)
         called = {site.name for site in operations.values()}
         for node in ast.walk(tree):
             is_other = isinstance(node, ast.Name) and node.id not in called | survey.locals

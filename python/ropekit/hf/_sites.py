@@ -118,6 +118,16 @@ class Follow(Site):
         version = self.version(forward, module)
         return (version.function if version else forward)(module, *arguments, **keywords)
 
+    def enter(self, held: Held, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """`call_module` for a module with many such calls, even if it has nothing to fuse."""
+        forward = direct(module)
+        if held:
+            settle(held)
+        if forward is None:
+            return module(*arguments, **keywords)
+        mark = module.__dict__.get(MARK)
+        return (self if mark is None else mark.runner).run(forward, module, arguments, keywords)
+
 
 def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """`module(...)`. Going straight to its code wins back some of the time that checks take."""

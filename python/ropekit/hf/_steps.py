@@ -71,6 +71,8 @@ def normalise(form: NormForm, x: Any, weight: Any, gate: Any = None) -> Tensor:
         result, total = rk.rms_norm(update, weight, form.eps, residual=residual, **form.flags)
         x.site.fused = True
         x.become(total)
+        if (held := current()) and held[-1]() is x:
+            held.pop()
     else:
         x = force(x)
         x = x if x.dtype is form.dtype else x.to(form.dtype)
@@ -242,7 +244,7 @@ class Rotated(Lazy):
         k, k_norm = (None, None) if other is None else other.operand(other.source)
         return rk.rope(q, k, table, None, q_norm, k_norm, **self.turn.options)
 
-    def rotate_pieces(self, table: rk.Table) -> Tensor:
+    def rotate_pieces(self, table: rk.Table, slots: Tensor) -> Tensor:
         """Each piece has its own norm, and its own rows of the table."""
         pieces = self.pieces()
         lengths = [piece.shape[1] for piece in pieces]
@@ -255,18 +257,20 @@ class Rotated(Lazy):
         # with a q and a v of no heads.
         result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         storage = result.transpose(1, 2)
-        slots = torch.arange(self.shape[1], device=self.device).split(lengths)
-        for piece, rows, places in zip(pieces, tables, slots, strict=True):
+        for piece, rows, places in zip(pieces, tables, slots.split(lengths), strict=True):
             x, norm = self.operand(piece)
             none, cache = x[:, :, :0], rk.Cache(storage, storage[:, :0], places, layout="dense")
             rk.rope_append(none, x, none, rows, None, cache, None, norm, **self.turn.options)
         return result
 
     def compute(self) -> Tensor:
+        other, table = self.partner(), self.shared.table()
         if len(self.pieces()) > 1:
-            return self.rotate_pieces(self.shared.table())
-        other = self.partner()
-        q, k = self.rotate(self.source, other, self.shared.table())
+            slots = torch.arange(self.shape[1], device=self.device)
+            if other is not None and len(other.pieces()) > 1:
+                other.become(other.rotate_pieces(table, slots))
+            return self.rotate_pieces(table, slots)
+        q, k = self.rotate(self.source, other, table)
         if other is not None:
             other.become(other.laid_out(k))
         return self.laid_out(q)

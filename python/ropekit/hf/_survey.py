@@ -243,7 +243,7 @@ def exposed(tree: ast.FunctionDef, steps: list[Any]) -> set[ast.AST]:
             case ast.Attribute(value, name) if name in {*METADATA, "size"}:
                 events.pop(value, None)
             case ast.Assign(targets, value):
-                stored = [x for each in targets for x in ast.walk(each) if x in events]
+                stored: Any = [x for each in targets for x in ast.walk(each) if x in events]
                 events |= dict.fromkeys(stored, (*_end(node), 1))
                 while isinstance(value, ast.Call) and last_name(value.func) in VIEWS:
                     value = getattr(value.func, "value", value.func)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from ropekit._table import Table
 
@@ -22,7 +22,8 @@ _WORTH_PACKING = 1 << 14
 # every write clears the mark, also one through `.data` or in inference mode, which has no version.
 _WATCHED = {"cuda"}
 _has_mark = torch._C._is_cow_tensor
-_address = torch._C._data_address  # of the storage; `data_ptr` would clear the mark
+# Of the storage. `data_ptr` would clear the mark.
+_address = torch._C._data_address  # type: ignore[attr-defined]
 _modes = torch._C._len_torch_dispatch_stack
 _capturing = torch.cuda.is_current_stream_capturing
 
@@ -62,7 +63,7 @@ class Layout(NamedTuple):
 
 
 def _alias(view: Tensor) -> Tensor:
-    alias = torch.from_dlpack(to_dlpack(view))
+    alias = from_dlpack(torch._C._to_dlpack(view))
     if not torch.is_grad_enabled() or view.is_inference():
         return alias
     view.data = alias  # which keeps the version, so that autograd still sees a later write

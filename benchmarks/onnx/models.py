@@ -141,7 +141,7 @@ def time_steps(
             sessions = [setting.open(path, axes) for path in (stock, ours)]
         inputs = decoders.step_inputs(config, dtype, 1, tokens, cached)
         pair = [Bound(session, inputs, setting.device) for session in sessions]
-        slow, fast = compare(pair[0], pair[1], 4 * setting.seconds)
+        slow, fast = compare(pair[0], pair[1], 4 * setting.seconds, setting.slack)
         rows.append([f"{tokens} new, {cached} cached", slow / 1e3, fast / 1e3, slow / fast])
     header = ["tokens", "stock", "ropekit", "ratio"]
     what = f"Milliseconds per step, {stock.parent.name}/{stock.name}"
@@ -158,8 +158,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--prefill", type=int, default=128, help="tokens; 0 times decode only")
     parser.add_argument("--folder", type=Path, help="keeps the exports for the next run")
+    parser.add_argument(
+        "--slack", type=float, default=0, help="further relative error, for 8-bit activations"
+    )
     arguments = parser.parse_args()
-    plain = Setting(arguments.device, arguments.threads)
+    plain = Setting(arguments.device, arguments.threads, slack=arguments.slack)
     settings = [plain] if plain.device == "cpu" else [plain, dataclasses.replace(plain, graph=True)]
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.folder or Path(temporary)

@@ -25,6 +25,7 @@ class Setting:
     threads: int = 1
     graph: bool = False  # enable_cuda_graph
     seconds: float = 0.1
+    slack: float = 0  # relative error that is allowed besides the type's
 
     @property
     def provider(self) -> str:
@@ -98,13 +99,14 @@ def make_model(
     return helper.make_model(graph, ir_version=11, opset_imports=opsets)
 
 
-def compare(stock: Bound, ours: Bound, seconds: float) -> tuple[float, float]:
+def compare(stock: Bound, ours: Bound, seconds: float, slack: float = 0) -> tuple[float, float]:
     """Microseconds per run of each. They take turns, so that drift touches both."""
     narrow = any(tensor.dtype == torch.float16 for tensor in ours.inputs.values())
     for name, actual in ours.outputs.items():
         expected = stock.outputs[name].float()
         error = (actual.float() - expected).norm() / expected.norm().clamp(min=1e-30)
-        assert error < (2e-2 if narrow else 5e-3 if actual.is_cuda else 1e-4), (name, error)
+        allowed = 2e-2 if narrow else 5e-3 if actual.is_cuda else 1e-4
+        assert error < allowed + slack, (name, error)
     turns = [[harness.cpu_time([b.run], seconds / 2) for b in (stock, ours)] for _ in range(2)]
     return min(turn[0] for turn in turns), min(turn[1] for turn in turns)
 

@@ -153,7 +153,8 @@ def _store_fused(stack: contextlib.ExitStack, model: "Source", *arguments: str) 
                 folder = _write_in_child(file, os.fspath(model), *arguments)
             except (OSError, ValueError, subprocess.CalledProcessError):
                 folder = _write_here(file, model, *arguments)  # which raises the real error
-            if file.seek(0, os.SEEK_END) <= _KEPT_BYTES:
+            # Given a path, ONNX Runtime 1.26 wants external data beside it, whatever _FOLDER is.
+            if folder or file.seek(0, os.SEEK_END) <= _KEPT_BYTES:
                 file.seek(0)
                 return file.read(), folder
             stack.push(attempt.pop_all())

@@ -33,7 +33,8 @@ int main() {
   cache.k = k_cache;
   cache.v = v_cache;
   cache.slots = slots;
-  rk_rope_args args{};
+  rk_rope_append_args append{};
+  rk_rope_args& args = append.rope;
   args.q.in = args.q.out = q;
   args.k.in = k;
   args.v.in = v;
@@ -43,11 +44,11 @@ int main() {
   args.rotation.positions.ids = positions;
   args.cache = &cache;
   try {
-    ropekit::rope(args);
+    ropekit::rope_append(append);
     std::cout << "slot 5 holds k = " << keys[10] << ' ' << keys[11] << " and v = " << values[10]
               << ' ' << values[11] << '\n';
     position = 99;
-    ropekit::rope(args);
+    ropekit::rope_append(append);
   } catch (const ropekit::Error& error) {
     std::cout << "refused: " << error.what() << '\n';
   }

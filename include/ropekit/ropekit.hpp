@@ -22,6 +22,7 @@ inline constexpr DLDataType kFloat32{kDLFloat, 32, 1};
 inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
 inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 inline constexpr DLDataType kFloat8E4M3{kDLFloat8_e4m3fn, 8, 1};
+inline constexpr DLDataType kFloat8E5M2{kDLFloat8_e5m2, 8, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
 inline constexpr DLDataType kInt64{kDLInt, 64, 1};
 
@@ -105,6 +106,10 @@ class ErrorSink {
 
 inline void rope(const rk_rope_args& args, const rk_context& context = {}) {
   throw_on_failure(rk_rope(&args, &context));
+}
+
+inline void rope_append(const rk_rope_append_args& args, const rk_context& context = {}) {
+  throw_on_failure(rk_rope_append(&args, &context));
 }
 
 inline void rms_norm(const rk_rms_norm_args& args, const rk_context& context = {}) {

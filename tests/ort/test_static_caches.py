@@ -90,6 +90,7 @@ def test_one_buffer_for_past_and_present(form):
     [
         ("TensorScatter", step(1, [0], [-1])),
         ("TensorScatter", step(starts=[0, CAPACITY - 2])),
+        ("ScatterND", step(1) | {"places": np.array([4, 0])}),
         *((f, step(1, [p])) for f in list(FORMS)[2:] for p in (9, -10, -11)),
     ],
 )
@@ -97,7 +98,7 @@ def test_an_index_that_stock_refuses_is_refused(form, inputs):
     model = static_layer(form)
     rewritten = rk.onnx.optimize(model)
     for session in (model, True), (rewritten, True), (rewritten, False):
-        with pytest.raises(Exception, match=r"(?i)ind|slot"):
+        with pytest.raises(Exception, match=r"(?i)ind|slot|expand"):
             run(open_session(session[0], library=session[1]), inputs)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ropekit import _native
-from ropekit._torch.arguments import NO_NORM
+from ropekit._torch.arguments import NO_NORM, Serving
 from ropekit.hf._decode.program import CACHE, Leaf, Node, Program, Ref
 from ropekit.hf._decode.store import append
 
@@ -212,7 +212,9 @@ class _Fuser:
             return None
         for name, each in zip("qkv", linears, strict=True):
             a |= {f"w{name}": each["weight"], f"b{name}": each["bias"], "x": each["x"]}
-        return [Node(_PROJECT_APPEND, a | _NO_NORM, node.results, node.writes)]
+        return [
+            Node(_PROJECT_APPEND, a | _NO_NORM | Serving()._asdict(), node.results, node.writes)
+        ]
 
 
 def _tokens_first(ref: Ref) -> Ref:

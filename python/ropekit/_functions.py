@@ -16,9 +16,9 @@ from ropekit._table import Table
 
 
 def compiling() -> bool:
-    torch = sys.modules.get("torch")
+    compiler = sys.modules.get("torch.compiler")  # torch's own attributes take longer to find
     try:
-        return torch is not None and torch.compiler.is_dynamo_compiling()
+        return compiler is not None and compiler.is_dynamo_compiling()
     except AttributeError:  # an old torch, or one that another thread is still importing
         return False
 

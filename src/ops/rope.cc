@@ -70,19 +70,21 @@ void rotate(const Names& names, int64_t offset, const Pass& pass, Operand& opera
 
 void add_operand(const Names& names, const rk_operand& given, const rk_rope_args& args,
                  const Tensor& q, Pass& pass) {
-  const Tensor x(names.in, given.in);
+  const Tensor x = &given == &args.q ? q : Tensor(names.in, given.in);
   Operand& operand = add_input(names, x, given.norm, q, pass);
   if (&given != &args.v && pass.rotation.pairs > 0) {
     rotate(names, args.rotation.offset, pass, operand);
   } else if (operand.norm) {
     operand.norm.stage = NormStage::kBeforeRotation;
   }
-  if (&given == &args.q || args.cache == nullptr) {
+  if (&given != &args.q && args.cache != nullptr) {
+    require(given.out == nullptr, names.in, " goes to the cache, so it must have no output");
+  } else if (given.out == given.in) {
+    operand.out = operand.in;
+  } else {
     const Tensor out(names.out, given.out);
     if (args.cache == nullptr || !is_fp8(out.dtype())) out.require_dtype(x.dtype());
     operand.out = heads_view(out.require_device_of(x).require_shape_of(x));
-  } else {
-    require(given.out == nullptr, names.in, " goes to the cache, so it must have no output");
   }
 }
 

@@ -9,10 +9,10 @@ namespace rk::python {
 namespace {
 
 struct Flag {
-  const char* name;
+  Name key;
   uint32_t bit;
+  const char* name = key.text;
   Field field{"Norm", name};
-  Name key{name, intern(name).ptr()};
 };
 
 struct NormNames {
@@ -43,11 +43,11 @@ struct Vocabulary {
   Field dtype{"Cache", "dtype"};
   Field padding_slot{"Cache", "padding_slot"};
   Field padded{"Cache", "padded"};
-  std::array<Flag, 5> norm_flags{{{"divide", RK_NORM_DIVIDE},
-                                  {"round_before_weight", RK_NORM_ROUND_BEFORE_WEIGHT},
-                                  {"unit_offset", RK_NORM_UNIT_OFFSET},
-                                  {"across_heads", RK_NORM_ACROSS_HEADS},
-                                  {"after_rotation", RK_NORM_AFTER_ROTATION}}};
+  std::array<Flag, 5> norm_flags{{{"divide"_name, RK_NORM_DIVIDE},
+                                  {"round_before_weight"_name, RK_NORM_ROUND_BEFORE_WEIGHT},
+                                  {"unit_offset"_name, RK_NORM_UNIT_OFFSET},
+                                  {"across_heads"_name, RK_NORM_ACROSS_HEADS},
+                                  {"after_rotation"_name, RK_NORM_AFTER_ROTATION}}};
   // In the order of Norm::Of.
   std::array<NormNames, 4> norms{
       {{"q_norm"_name, "q_weight"_name, "q_eps"_name, "q_form"_name, "q_norm.weight"},
@@ -203,7 +203,7 @@ Norm::Norm(Call& call, const Arguments& arguments, Of operand) {
 
 rk_norm read_row_norm(Call& call, const Arguments& arguments) {
   rk_norm norm{call.read(arguments["weight"_name]), arguments["eps"_name].real()};
-  for (const Flag& flag : vocabulary().norm_flags) {
+  for (const Flag& flag : std::span(vocabulary().norm_flags).first<3>()) {  // the rest are of heads
     const nb::handle value = arguments.find(flag.key);
     if (value.is_valid() && to_bool(flag.name, value)) norm.flags |= flag.bit;
   }

@@ -102,6 +102,14 @@ void Arguments::add(PyObject* names, PyObject* const* values) {
   ++count_;
 }
 
+nb::handle Arguments::search(Name name) const {
+  for (const Group& group : std::span(groups_).first(count_)) {
+    const auto found = std::ranges::find(group.names, name.interned);
+    if (found != group.names.end()) return group.values[*name.place = found - group.names.begin()];
+  }
+  return {};
+}
+
 void define_public(nb::module_& module, const char* name, Function function,
                    std::initializer_list<const char*> positional) {
   nb::list names;

@@ -15,6 +15,7 @@ namespace rk::python {
 struct Name {
   const char* text;
   PyObject* interned;
+  size_t* place;  // where among a group of arguments it was found last
 };
 
 template <size_t kSize>
@@ -26,7 +27,8 @@ struct Literal {
 template <Literal kLiteral>
 Name operator""_name() {
   static PyObject* const interned = intern(kLiteral.text).ptr();
-  return {kLiteral.text, interned};
+  static size_t place = 0;  // the GIL protects it
+  return {kLiteral.text, interned, &place};
 }
 
 // A value, and the name that an error gives it.
@@ -47,12 +49,11 @@ class Arguments {
 
   // A null handle if there is no such argument.
   nb::handle find(Name name) const {
+    const size_t i = *name.place;
     for (const Group& group : std::span(groups_).first(count_)) {
-      for (size_t i = 0; i < group.names.size(); ++i) {
-        if (group.names[i] == name.interned) return group.values[i];
-      }
+      if (i < group.names.size() && group.names[i] == name.interned) return group.values[i];
     }
-    return {};
+    return search(name);
   }
 
   Argument optional(Name name) const {
@@ -71,6 +72,8 @@ class Arguments {
     std::span<PyObject* const> names;
     PyObject* const* values;
   };
+
+  nb::handle search(Name name) const;
 
   std::array<Group, 6> groups_;
   size_t count_ = 0;

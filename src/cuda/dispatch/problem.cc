@@ -57,7 +57,7 @@ void clear_idle_strides(View& view, int64_t batch, int64_t tokens, int64_t heads
 
 bool has_32_bit_strides(const View& view) {
   const int64_t bits = std::abs(view.batch) | std::abs(view.token) | std::abs(view.head);
-  return !view || bits <= INT32_MAX / size_of(view.dtype);
+  return !view || bits <= INT32_MAX >> std::countr_zero<unsigned>(size_of(view.dtype));
 }
 
 // A table is read in runs of half a vector.

@@ -24,9 +24,9 @@ struct Problem {
     return {call.pass.operands, static_cast<size_t>(call.pass.operand_count)};
   }
   int64_t tokens() const { return call.pass.batch * call.pass.tokens; }
-  int element_bytes() const { return size_of(call.pass.dtype()); }
+  int element_bytes() const { return call.pass.dtype() == DType::kFloat32 ? 4 : 2; }
   // The channels of the widest access there is.
-  int full_vec() const { return kVecBytes / element_bytes(); }
+  int full_vec() const { return element_bytes() == 4 ? kVecBytes / 4 : kVecBytes / 2; }
 
   // As given, but the heads of a norm across them are one head where they lie end to end, and an
   // axis of one element has the stride 0.

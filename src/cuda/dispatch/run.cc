@@ -53,8 +53,8 @@ IndexParams index_params(const Pass& pass) {
       .position_words = words(positions.ids),
       .slot_words = words(pass.slots.ids),
       .axes = positions.axes,
-      .block_size =
-          FastDivmod::of(pass.slots.used && !pass.slots.dense ? pass.slots.block_size : INT32_MAX),
+      .block_size = pass.slots.used && !pass.slots.dense ? FastDivmod::of(pass.slots.block_size)
+                                                         : FastDivmod::of(INT32_MAX),
       .dense = pass.slots.dense,
       .padding_slot = as_id(pass.slots.padding),
       .slot_tokens = static_cast<int32_t>(clipped(pass.slots.tokens)),
@@ -156,10 +156,14 @@ QkvParams qkv_params(const Problem& problem, const Plan& plan, ErrorFlag* error)
   };
   for (int i = 0; i < pass.operand_count; ++i) {
     const Operand& operand = pass.operands[i];
-    params.operands[i] = {
-        plan.layouts[i],       problem.settings[i],           narrowed(operand.in),
-        narrowed(operand.out), narrowed(operand.norm.weight), narrowed(operand.scale),
-        operand.fixed_scale};
+    QkvOperand& to = params.operands[i];
+    to.layout = plan.layouts[i];
+    to.settings = problem.settings[i];
+    to.in = narrowed(operand.in);
+    to.out = narrowed(operand.out);
+    if (operand.norm.weight) to.weight = narrowed(operand.norm.weight);
+    if (operand.scale) to.scale = narrowed(operand.scale);
+    to.fixed_scale = operand.fixed_scale;
     params.smem[i] = plan.smem[i];
   }
   return params;

@@ -14,10 +14,13 @@ bool stores(Storage storage, uint32_t dtypes, const Problem& problem) {
   return storage == Storage::kAny || (dtypes & ~bit_of(dtype)) == 0;
 }
 
+bool has_options(const Variant& variant, Options options) {
+  return ((options & ~variant.options) | (variant.required & ~options)) == 0;
+}
+
 // Whether the variant has the code that the problem needs.
 bool is_compiled_for(const Variant& variant, const Problem& problem) {
-  if (((problem.options & ~variant.options) | (variant.required & ~problem.options)) != 0)
-    return false;
+  if (!has_options(variant, problem.options)) return false;
   if (problem.is_gradient != (variant.kernel >= Kernel::kRowNormBackward)) return false;
   if (variant.kernel == Kernel::kGeneric || variant.kernel == Kernel::kGenericBackward) return true;
 
@@ -40,17 +43,18 @@ bool is_compiled_for(const Variant& variant, const Problem& problem) {
 
 // Whether threads of two fragments would keep the device busy, and be more than half full.
 bool fills_two_fragments(const Variant& variant, const Problem& problem, const DeviceInfo& device) {
-  const int thread_heads = 2 * problem.full_vec() / variant.vec;
   int64_t channels = 0;
-  int64_t room = 0;
-  for (const Operand& operand : problem.operands()) {
+  for (const Operand& operand : problem.operands())
     channels += int64_t{operand.heads} * operand.width;
-    room += round_up(operand.heads, thread_heads) * operand.width;
-  }
-  const int64_t threads = problem.tokens() * channels / (int64_t{4} * problem.full_vec());
   const int wanted =
       (problem.options & kNorm) != 0 ? tuning::kNormThreads : tuning::kRotationThreads;
-  return threads >= int64_t{wanted} * device.multiprocessors && 2 * channels > room;
+  const int64_t threads = int64_t{wanted} * device.multiprocessors;
+  if (problem.tokens() * channels < threads * 4 * problem.full_vec()) return false;
+  const int thread_heads = 2 * problem.full_vec() / variant.vec;
+  int64_t room = 0;
+  for (const Operand& operand : problem.operands())
+    room += round_up(operand.heads, thread_heads) * operand.width;
+  return 2 * channels > room;
 }
 
 // False if a variant further down the list does better.
@@ -74,8 +78,9 @@ bool is_worthwhile(const Variant& variant, const Problem& problem, const DeviceI
 
 Plan select(const Problem& problem, const DeviceInfo& device) {
   for (const Variant& variant : variants_of(problem.pass().dtype())) {
-    if (is_projection(variant) || !is_compiled_for(variant, problem) ||
-        !is_worthwhile(variant, problem, device))
+    // Most variants fail the first test, and a small call would wait for the others.
+    if (!has_options(variant, problem.options) || is_projection(variant) ||
+        !is_compiled_for(variant, problem) || !is_worthwhile(variant, problem, device))
       continue;
     if (const std::optional<Plan> plan = plan_for(variant, problem, device)) return *plan;
   }

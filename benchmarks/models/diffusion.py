@@ -91,9 +91,8 @@ def _attention(block: str) -> tuple[nn.Module, tuple[Any, ...]]:
         model, inputs = flux(layers=(1, 1))
         table = model.pos_embed(torch.cat((inputs["txt_ids"], inputs["img_ids"])))
         double = "double" in block
-        attention = (model.transformer_blocks if double else model.single_transformer_blocks)[
-            0
-        ].attn
+        blocks = model.transformer_blocks if double else model.single_transformer_blocks
+        attention = blocks[0].attn
         tokens = len(inputs["img_ids"]) + TEXT * (not double)
     else:
         model, inputs = wan(layers=1)
@@ -103,26 +102,23 @@ def _attention(block: str) -> tuple[nn.Module, tuple[Any, ...]]:
     streams = {"to_{}": tokens, "add_{}_proj": TEXT} if double else {"to_{}": tokens}
     for pattern, count in streams.items():
         for name in "qkv":  # v is narrow, so that joining its streams costs nothing
-            setattr(
-                attention,
-                pattern.format(name),
-                Given(count, 128 * (1 if double else 12) if name == "v" else width),
-            )
-    attention.to_out, attention.to_add_out = (
-        nn.ModuleList([nn.Identity(), nn.Identity()]),
-        nn.Identity(),
-    )
+            given = Given(count, 128 * (1 if double else 12) if name == "v" else width)
+            setattr(attention, pattern.format(name), given)
+    attention.to_out = nn.ModuleList([nn.Identity(), nn.Identity()])
+    attention.to_add_out = nn.Identity()
     return attention, (_random(1, tokens, 8), _random(1, TEXT, 8) if double else None, None, table)
 
 
-def prepare(block: str) -> dict[str, Callable[[], object]]:
+def prepare(block: str, device: str) -> dict[str, Callable[[], object]]:
     """Each variant's call, compiled and checked."""
-    attention, arguments = _attention(block)
+    with torch.device(device):  # only here: under this mode torch.compile breaks its graph
+        attention, arguments = _attention(block)
     patched = copy.deepcopy(attention)
     report = hf.patch(patched)
     variants: dict[str, Any] = {"stock": attention, "ropekit": patched}
     for name, combo in ("compiled", False), ("combo", True):
-        variants[name] = torch.compile(attention, dynamic=False, options={"combo_kernels": combo})
+        options: Any = {"combo_kernels": combo}
+        variants[name] = torch.compile(attention, fullgraph=True, dynamic=False, options=options)
     home = vars(sys.modules[type(attention).__module__])
 
     def run(module: Any) -> list[Tensor]:
@@ -147,7 +143,9 @@ def block_row(block: str, calls: dict[str, Callable[[], object]], device: str) -
     return [block, stock, compiled, ours, stock / ours, compiled / ours]
 
 
-def step_row(name: str, model: Any, inputs: dict[str, Any], rounds: int) -> list[Any]:
+def step_row(name: str, build: Callable[[], Any], device: str, rounds: int) -> list[Any]:
+    with torch.device(device):
+        model, inputs = build()
     times: list[list[float]] = [[], []]
     for _ in range(rounds + 1):  # the first round warms up
         times[0].append(milliseconds(lambda: model(**inputs)))
@@ -166,9 +164,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds, device = parser.parse_args().rounds, default_device()
     print(f"{describe(device)}, diffusers {diffusers.__version__}")
-    torch.set_default_device(device)
-    rows = [block_row(block, prepare(block), device) for block in BLOCKS]
+    rows = [block_row(block, prepare(block, device), device) for block in BLOCKS]
     header = ["", "stock", "torch.compile", "ropekit", "over stock", "over torch.compile"]
     print_table("q/k norms and rotation of one block, µs", header, rows)
-    rows = [step_row(name, *build(), rounds) for name, build in (("Flux", flux), ("Wan 1.3B", wan))]
+    rows = [step_row("Flux", flux, device, rounds), step_row("Wan 1.3B", wan, device, rounds)]
     print_table("One step of the transformer, ms", ["", "stock", "ropekit", "speed-up"], rows)

@@ -50,6 +50,23 @@ def _costs(model, parts):
     return patch, first - second
 
 
+def _compare_decoding(stock, patched, parts):
+    """Asserts that steps on a cache are the same, with each kind of cache that the family takes."""
+    for cache in {}, {"cache_implementation": "static", "disable_compile": True}:
+        options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, **cache}
+
+        def logits(model, options=options):
+            torch.manual_seed(0)
+            ids = dict(parts)[""]["input_ids"]
+            return model.generate(ids, return_dict_in_generate=True, **options).logits
+
+        try:
+            expected = logits(stock)
+        except Exception:
+            continue
+        torch.testing.assert_close(logits(patched), expected, rtol=1e-3, atol=1e-3)
+
+
 def examine(model_type, costs):
     """The state, whether a rotation was replaced, and a remark. Adds to `costs`."""
     if _untouched(model_type):
@@ -60,7 +77,8 @@ def examine(model_type, costs):
         return "not built", False, f"{type(error).__name__}: {error}"
     stock = copy.deepcopy(model)
     try:
-        costs.append(_costs(copy.deepcopy(model), parts))
+        costs.append(_costs(patched := copy.deepcopy(model), parts))
+        _compare_decoding(stock, patched, parts)
         report, counts = families.compare(model, parts)
     except Exception as error:
         remark = f"{type(error).__name__}: {error}"

@@ -1,7 +1,7 @@
 """Programs that `torch.export` saved with ropekit 0.1.0 and torch 2.10 still load and run.
 
-The files hold `EveryOperator`, as exported and after `run_decompositions`. Never save them again: a
-new operator gets a new file.
+The files hold `EveryOperator`, as exported and after `run_decompositions`, and `Decoding`, which
+torch 2.11 saved. Never save them again: a new operator gets a new file.
 """
 
 from pathlib import Path
@@ -63,6 +63,23 @@ class EveryOperator(torch.nn.Module):
         )
 
 
+class Decoding(torch.nn.Module):
+    def forward(self, q, k, weight, cos, sin, ids, k_cache, v_cache, bounds):
+        table, x, slots = rk.Table(cos, sin), q[:, :, 0], ids[:, :2]
+        first = rk.Cache(k_cache[0], None, slots, padding_slot=2, padded=True)
+        second = rk.Cache(k_cache[1], v_cache[1], ids)
+        linear, stream, written = torch.diag(weight), x.clone(), q.clone()
+        rk.rope_append(written, k, None, None, None, first, rk.Norm(weight), inplace=True)
+        rk.project(x, linear, rk.Norm(weight), gate=-linear, residual=stream, inplace=True)
+        return (
+            written,
+            stream,
+            rk.rope_append(q, k, None, table, rk.Positions(starts=1), first, q_scale=0.5).float(),
+            rk.project(x, linear, bias=weight),
+            rk.project_append(x, (linear, -linear, linear), table, ids, second),
+        )
+
+
 def inputs():
     torch.manual_seed(0)
     shapes = (1, 3, 2, 8), (1, 3, 1, 8), (8,), (8, 4), (8, 4)
@@ -83,4 +100,14 @@ def test_a_stored_program_gives_what_the_calls_give(name):
     assert [name for name in operators if f"ropekit.{name}.default" not in code] == []
     ours, theirs = inputs(), inputs()
     assert_close(program.module()(*ours), EveryOperator()(*theirs), rtol=0, atol=0)
+    assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stored_decoding_program_gives_what_the_calls_give():
+    program = torch.export.load(STORED / "decoding.pt2")
+    for name in "serving_append", "serving_append_", "project", "project_", "project_append":
+        assert f"ropekit.{name}.default" in program.graph_module.code
+    ours, theirs = inputs(), inputs()
+    assert_close(program.module()(*ours), Decoding()(*theirs), rtol=0, atol=0)
     assert_close(ours, theirs, rtol=0, atol=0)

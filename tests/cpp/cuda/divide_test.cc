@@ -59,7 +59,9 @@ TEST(DivideShort, KeepsTheSignOfZero) {
 TEST(DivideShort, KeepsTinyDividendsTinyAndTheirSign) {
   for (uint32_t bits = 0; bits < std::bit_cast<uint32_t>(kSmallestDividend); bits += 1U << 16) {
     const auto x = std::bit_cast<float>(bits);
-    for (float divisor = kSmallestDivisor; divisor <= kLargestDivisor; divisor *= 1.37F) {
+    for (auto next = std::bit_cast<uint32_t>(kSmallestDivisor);
+         next <= std::bit_cast<uint32_t>(kLargestDivisor); next += 3'000'017) {
+      const auto divisor = std::bit_cast<float>(next);
       const float up = divide_short(x, divisor, 1 / divisor);
       const float down = divide_short(-x, divisor, 1 / divisor);
       ASSERT_TRUE(!std::signbit(up) && std::signbit(down) && up < 0x1p-19F && down > -0x1p-19F)

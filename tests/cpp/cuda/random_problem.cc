@@ -288,7 +288,7 @@ Linear RandomProblem::draw_linear(int outputs) {
 void RandomProblem::draw_projection() {
   const Pass& pass = call_.pass;
   const bool appends = variant_.kernel == Kernel::kProjectAppend;
-  int hidden = kHiddenSizes[below(std::size(kHiddenSizes) - (appends ? 1 : 0))];
+  int hidden = kHiddenSizes[below(std::ssize(kHiddenSizes) - (appends ? 1 : 0))];
   if (variant_.vec == 1) hidden += static_cast<int>(below(2));
   projection_ = {pass.batch, pass.tokens, hidden,
                  view(dtype_, pass.batch, pass.tokens, 1, hidden, align_)};

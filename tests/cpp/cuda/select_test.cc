@@ -84,7 +84,7 @@ Pass append(int64_t tokens, DType dtype, DType stored) {
     operand.in.dtype = operand.out.dtype = operand.norm.weight.dtype = dtype;
     if (&operand == pass.operands) continue;
     operand.to_cache = true;
-    operand.out = {dense(8, 1, 1).data, 16 * 8 * 128, 8 * 128, 128, 1, stored};
+    operand.out = {dense(8, 1, 1).data, 16'384, 1024, 128, 1, stored};
   }
   return pass;
 }
@@ -94,7 +94,7 @@ TEST(Select, GivesEnginesCachesLeanKernels) {
   for (const int64_t tokens : {1, 8192}) {
     const Pass plain = append(tokens, kBFloat16, kBFloat16);
     Pass side_by_side = plain;
-    side_by_side.operands[1].out = {dense(8, 1, 1).data, 8 * 16 * 256, 256, 16 * 256, 1, kBFloat16};
+    side_by_side.operands[1].out = {dense(8, 1, 1).data, 32'768, 256, 4096, 1, kBFloat16};
     side_by_side.operands[2].out = side_by_side.operands[1].out;
     side_by_side.operands[2].out.data = static_cast<char*>(side_by_side.operands[1].out.data) + 256;
     Pass flat_and_padded = plain;

@@ -146,7 +146,9 @@ def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) ->
 def call_layer(held: Held, layer: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """`layer(x, ...)`, where x and the result may be sums that are yet to be added."""
     forward = held is current() and direct(layer)
-    if forward and (mark := layer.__dict__.get(MARK)) and type(mark.runner) is Follow:
+    mark = forward and layer.__dict__.get(MARK)
+    # A checkpoint, which may be in the forward's own wrapper, must be given a tensor.
+    if mark and type(mark.runner) is Follow and not _modules.checkpoints(layer):
         version = mark.runner.version(forward, layer)
         if version and version.lazy and version.rewrite.takes == 1:
             return version.lazy(layer, x, *arguments, **keywords)

@@ -149,10 +149,11 @@ class Contender:
 
     def measure(self, case: Case) -> dict[str, float]:
         counts_memory = self.name != VLLM and self.model.device.type == "cuda"
+        if self.name == OURS:
+            report = hf.patch(self.model)  # which frees the last case's graphs
         if counts_memory:
             torch.cuda.reset_peak_memory_stats()
         if self.name == OURS:
-            report = hf.patch(self.model)
             cold = self.seconds(case, 1), self.seconds(case, NEW_TOKENS)
         calls: list[float] = []
         while len(calls) < ROUNDS and sum(calls) < ENOUGH_SECONDS:

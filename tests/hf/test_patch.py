@@ -98,6 +98,7 @@ def test_it_can_be_patched_before_it_has_weights(stock, ids):
     ids=["dynamic", "static", "beams"],
 )
 def test_generate_with_left_padding(model, stock, ids, options):
+    rk.hf.patch(model, graphs=False)  # a replayed step makes no calls to count
     mask = torch.ones_like(ids)
     mask[0, :4] = 0
     options = {"max_new_tokens": 6, "output_logits": True, "pad_token_id": 0, **options}

@@ -15,6 +15,7 @@ struct Compiled {
   static constexpr int kFragments = kThreadFragments;
   static constexpr Reduce kReduce = kReduceBy;
   static constexpr int kMaxThreads = kThreads;
+  static constexpr bool kAnyWeight = kWeight == Storage::kAny;
 
   static constexpr int kAccessBytes = kVec * sizeof(T);
   // Accesses that fill one Vec. In the qkv kernels each is from another head.

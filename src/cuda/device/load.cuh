@@ -61,7 +61,9 @@ class RawWeights {
   RK_DEVICE void load(const Settings& settings, DType dtype, const AddressOf& address_of,
                       const Present& present) {
     dtype_ = C::weight_dtype(dtype);
-    vectors_ = {RawVec<N>::ones(dtype_), RawVec<N>::ones(dtype_)};
+    // Only ones that are constants. When ptxas 13.0 spills copies of a computed word that a wide
+    // load may overwrite, it loses some of them.
+    if (!C::kAnyWeight) vectors_ = {RawVec<N>::ones(dtype_), RawVec<N>::ones(dtype_)};
     if (!settings.has(kWeighted)) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -73,6 +75,8 @@ class RawWeights {
 
   RK_DEVICE FragmentValues<typename C::T> values(const Settings& settings) const {
     constexpr int kCount = kVecSize<typename C::T>;
+    if (C::kAnyWeight && !settings.has(kWeighted))
+      return tabulate<2>([](int) { return tabulate<kCount>([](int) { return 1.0F; }); });
     return with_unit_offset(
         settings, tabulate<2>([&](int i) { return vectors_[i].template values<kCount>(dtype_); }));
   }

@@ -65,6 +65,10 @@ bool run_projection(const RandomProblem& drawn, const Variant& variant, const De
   return true;
 }
 
+int failures() {
+  return testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count();
+}
+
 class Variants : public OnGpu, public testing::WithParamInterface<DType> {};
 
 // With --gtest_shuffle, each run draws other problems.
@@ -74,7 +78,8 @@ TEST_P(Variants, GiveTheBitsOfTheCpu) {
   for (const Variant& variant : variants_of(GetParam())) {
     if (variant.kernel == Kernel::kProjectAppend && !device_info(0).hopper_code) continue;
     int left = is_projection(variant) ? 64 : 24;
-    for (int seed = first_seed; left > 0 && !HasFailure(); ++seed) {
+    const int failed_before = failures();
+    for (int seed = first_seed; left > 0 && failures() == failed_before; ++seed) {
       ASSERT_LT(seed - first_seed, 100'000) << variant << " takes none of the problems";
       SCOPED_TRACE(testing::Message() << variant << ", seed " << seed);
       std::mt19937 random(seed);

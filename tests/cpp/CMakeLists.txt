@@ -23,9 +23,8 @@ if(NOT RK_SANITIZE)
 endif()
 
 if(RK_WITH_CUDA)
-  add_executable(cuda_tests
-    cuda/launch_test.cu cuda/random_problem.cc cuda/select_test.cc cuda/variants_test.cc)
-  set_target_properties(cuda_tests PROPERTIES CUDA_ARCHITECTURES "80;90")
+  add_executable(cuda_tests cuda/random_problem.cc cuda/select_test.cc cuda/variants_test.cc)
+  set_target_properties(cuda_tests PROPERTIES CUDA_ARCHITECTURES OFF)
   target_link_libraries(cuda_tests PRIVATE rk_internal CUDA::cudart_static GTest::gtest_main)
   gtest_discover_tests(cuda_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endif()

@@ -1,4 +1,4 @@
-// Division by a shared divisor in three operations. tests/cpp/divide_test.cc proves it.
+// Division by a shared divisor in three operations. tests/cpp/cuda/divide_test.cc proves it.
 #pragma once
 
 #include <cmath>

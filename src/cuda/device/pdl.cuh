@@ -8,9 +8,10 @@
 namespace rk::cuda {
 
 // Waits until the previous kernel's writes are visible. With `releases`, the next kernel may then
-// start; otherwise it starts when this one's blocks have exited.
-RK_DEVICE void wait_for_previous_kernel(bool releases = true) {
-  ptx::grid_dependency_wait(0);
+// start; otherwise it starts when this one's blocks have exited. `needed` is computed before the
+// wait.
+RK_DEVICE void wait_for_previous_kernel(bool releases = true, uint32_t needed = 0) {
+  ptx::grid_dependency_wait(needed);
   if (releases) ptx::launch_dependents();
 }
 

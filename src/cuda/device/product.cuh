@@ -1,7 +1,7 @@
 // The main loop of a projection: a block's rows of the weight times up to 16 normalised tokens.
 //
 // Each warp has a pipeline of its own, as ProjectParams describes it, and meets the others only
-// when a group of rows is done. So an output is the sum, in order, of eight warps' sums, each over
+// when a group of rows is done. So an output is the pairwise sum of eight warps' sums, each over
 // every eighth line of the hidden axis, whatever the tokens, the rows or the grid.
 #pragma once
 
@@ -46,16 +46,20 @@ class Product {
 
   RK_DEVICE uint32_t dependency() const { return pipeline_.dependency(); }
 
-  // Asks for x before the weights, behind which it would have to queue.
-  RK_DEVICE void start_loads() {
-    if (settings_.has(kNorm)) sums_.load_first_batch();
-    STAMP(params_, 3);
-    pipeline_.fill();
-    STAMP(params_, 4);
-  }
-
-  RK_DEVICE void sum_squares() {
-    if (!settings_.has(kNorm)) return;
+  // Starts the copies, and finds each token's rms. It asks for x before the weights, behind which x
+  // would have to queue.
+  RK_DEVICE void start() {
+    const bool has_norm = settings_.has(kNorm);
+#pragma unroll 1
+    for (int batch = 0; batch < params_.sum_batches; ++batch) {
+      if (has_norm) sums_.load(batch);
+      if (batch + 1 == params_.sum_batches) {
+        if (params_.release_column < 0) ptx::launch_dependents();
+        pipeline_.fill();
+      }
+      if (has_norm) sums_.add(batch);
+    }
+    if (!has_norm) return;
     sums_.finish();
 #pragma unroll 1
     for (int half = params_.tokens > 8 ? 1 : 0; half >= 0; --half)
@@ -66,7 +70,6 @@ class Product {
   // and the thread's two sums, before their bias.
   template <typename Begin, typename Finish>
   RK_DEVICE void run(const Begin& begin, const Finish& finish) {
-    STAMP(params_, 7);
     int token_stage = 0;
     const int hidden = params_.projection.hidden;
 #pragma unroll 1
@@ -79,16 +82,13 @@ class Product {
       for (int start = 0;; start += Pipeline::kStepColumns) {
         if (last_group && start >= params_.release_column) ptx::launch_dependents();
         const int stage = pipeline_.wait();
-        if (start == 0) STAMP(params_, 8);
         if (start + pipeline_.warp_column() < hidden)
           multiply(read_tokens(token_stage, done == 0), stage, totals);
         token_stage = pipeline_.next_token_stage(token_stage);
         __syncwarp();
         const bool last_step = start + Pipeline::kStepColumns >= hidden;
         if (last_step) {
-          STAMP(params_, 9);
           finish(done, count, sum_warps(stage, totals));
-          STAMP(params_, 10);
           if (last_group) return;
           __syncthreads();
         }
@@ -171,7 +171,9 @@ class Product {
       }
     } else {
       // Tensor cores would round fp32, so each lane computes the results that an mma would give it.
+      // Short sums, added to each other first, keep the error small.
       const int quarter = lane() % 4;
+      Totals line = {};
 #pragma unroll 1
       for (int other = 0; other < 4; ++other) {
         const auto from_other = [&](float value) {
@@ -188,15 +190,15 @@ class Product {
                    stage));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            // A short sum first, which keeps the error of the long one small.
-            float sum = 0;
+            Floats<2> sums = {};
 #pragma unroll
             for (int k = 0; k < 8; ++k)
-              sum = fmaf(theirs[half][k / 4][k % 4], w[k / 4][k % 4], sum);
-            totals[j / 2][(2 * half) + (j % 2)] += sum;
+              sums[k / 4] = fmaf(theirs[half][k / 4][k % 4], w[k / 4][k % 4], sums[k / 4]);
+            line[j / 2][(2 * half) + (j % 2)] += sums[0] + sums[1];
           }
         }
       }
+      totals = totals + line;
     }
   }
 
@@ -211,16 +213,14 @@ class Product {
         store_part<8>(pack<float>(totals[j / 2]), j % 2, own + (floats * sizeof(float)));
     }
     __syncthreads();
-    Floats<2> sums = {};
-    if (token >= params_.tokens) return sums;
-#pragma unroll
-    for (int warp = 0; warp < P::kWarps; ++warp) {
+    if (token >= params_.tokens) return {};
+    const auto s = tabulate<P::kWarps>([&](int warp) {
       const float* theirs =
           reinterpret_cast<const float*>(ptx::smem() + stage + (warp * params_.stage_bytes)) +
           (token * P::kTotalsPitch) + column;
-      sums = sums + Floats<2>{theirs[0], theirs[P::kHalfRows]};
-    }
-    return sums;
+      return Floats<2>{theirs[0], theirs[P::kHalfRows]};
+    });
+    return ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
   }
 
   const ProjectParams& params_;

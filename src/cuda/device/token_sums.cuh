@@ -4,8 +4,6 @@
 #include "cuda/device/cluster.cuh"
 #include "cuda/device/smem_reduce.cuh"
 
-#define STAMP(p, i) \
-  if ((p).stamps && (threadIdx.x | blockIdx.x) == 0) (p).stamps[i] = clock()
 namespace rk::cuda {
 
 // Part `part` of `words` from kCount elements of a row, starting at `column`. It is left alone from
@@ -40,21 +38,16 @@ class TokenSums {
     if (is_shared()) mailbox_.expect(params.tokens * sums.count);
   }
 
-  RK_DEVICE void load_first_batch() { is_narrow() ? load_narrow(0) : load_wide(0); }
+  RK_DEVICE void load(int batch) {
+    is_narrow() ? load_narrow(batch * kNarrowTokens) : load_wide(batch * kBatch * kTeams);
+  }
 
-  // The whole block calls.
-  RK_DEVICE void finish() {
-    if (is_narrow()) {
-#pragma unroll
-      for (int first = 0; first < kMaxProjectedTokens; first += kNarrowTokens) {
-        if (first > 0) load_narrow(first);
-        add_narrow(first);
-      }
-    } else {
-#pragma unroll 1
-      for (int first = 0; add_wide(first);) load_wide(first += kBatch * kTeams);
-    }
-    STAMP(params_, 5);
+  RK_DEVICE void add(int batch) const {
+    is_narrow() ? add_narrow(batch * kNarrowTokens) : add_wide(batch * kBatch * kTeams);
+  }
+
+  // The whole block calls, after the last batch.
+  RK_DEVICE void finish() const {
     __syncthreads();
     if (is_shared()) mailbox_.wait();
   }
@@ -65,7 +58,7 @@ class TokenSums {
   }
 
  private:
-  static constexpr int kBatch = 4;
+  static constexpr int kBatch = ProjectParams::kSumFragments;
   static constexpr int kWarps = ProjectParams::kWarps;
   // A narrow row takes a warp, with two of every 64 columns to each lane.
   static constexpr int kTrips = kNarrowWidth / kPartials;
@@ -91,13 +84,13 @@ class TokenSums {
       if (token >= params_.tokens) break;
       const char* first =
           keep_in_register(params_.x_rows[token] + (column * stride * int{sizeof(T)}));
+      const int end = keep_in_register(hidden() - column);  // or nvcc would save 16 comparisons
 #pragma unroll
       for (int trip = 0; trip < kTrips; ++trip) {
         constexpr int kParts = kVecSize<T> / 2;
         Vec& vec = x_[f + (trip / kParts / 2)][trip / kParts % 2];
         if (trip % kParts == 0) vec = {};
-        load_run<kAligned, sizeof(T), 2>(vec, trip % kParts, first, stride, trip * kPartials,
-                                         hidden() - column);
+        load_run<kAligned, sizeof(T), 2>(vec, trip % kParts, first, stride, trip * kPartials, end);
       }
     }
   }
@@ -147,8 +140,7 @@ class TokenSums {
     }
   }
 
-  // Returns whether another batch follows.
-  RK_DEVICE bool add_wide(int first) const {
+  RK_DEVICE void add_wide(int first) const {
 #pragma unroll
     for (int f = 0; f < kBatch; ++f) {
       const float sum = fold_segment(unpack<T>(x_[f]) * unpack<T>(x_[f]));
@@ -158,9 +150,8 @@ class TokenSums {
         float* to = row(token) + segment;
         is_shared() ? mailbox_.send(lane, to, sum) : void(*to = sum);
       }
-      if (!has_fragment(first, f + 1)) return false;
+      if (!has_fragment(first, f + 1)) break;
     }
-    return true;
   }
 
   const ProjectParams& params_;

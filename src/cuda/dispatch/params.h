@@ -37,6 +37,7 @@ struct TokenRange {
   // Forward, from a thread's token to the one that it prefetches. Small passes have none so far on.
   uint32_t ahead = INT32_MAX;
   bool releases = true;
+  bool starts_early = false;  // as a rule, so that there is time to spend before the wait
 };
 
 // How a head is cut into fragments, and how those are mapped to threads.
@@ -224,6 +225,7 @@ struct ProjectParams {
   static constexpr int kGroupRows = 32;  // at most, with those of a gate
   static constexpr int kHalfRows = kGroupRows / 2;
   static constexpr int kMostStages = 4;
+  static constexpr int kSumFragments = 4;              // of x, that a thread loads in one batch
   static constexpr int kTotalsPitch = kGroupRows + 8;  // floats; it avoids bank conflicts
 
   RowSplit splits[kMaxOperands];
@@ -239,19 +241,20 @@ struct ProjectParams {
   int32_t tokens_start = 0;
   bool resident = false;
   int32_t prefetch_row_bytes = 0;  // of the first group, before the wait
-  int32_t release_column = 0;      // of the last group, from which the next kernel may start
+  // Of the last group, from which the next kernel may start. If negative, it may start at once.
+  int32_t release_column = 0;
 
   Settings settings;  // of x's norm
   FastDivmod segments;
   int32_t sum_blocks = 1;      // of a cluster, which share the tokens' sums among them
   int32_t block_segments = 0;  // of all the tokens that one of them sums
-  SmemRows sums;               // TokenSums' rows
+  int32_t sum_batches = 1;
+  SmemRows sums;  // TokenSums' rows
 
   // Where in shared memory a cluster's blocks have two Mailboxes, and each other's products.
   int32_t mailboxes = 0;
   int32_t inbox = 0;
 
-  int* stamps = nullptr;  // STAMP
   const char* x_rows[kMaxProjectedTokens] = {};
   Projection projection;
 };

@@ -9,6 +9,7 @@ namespace rk::cuda {
 namespace {
 
 constexpr int kMaxGridY = 65535;
+constexpr int kLeastClusterBlocks = 2;  // st.async is invalid in a cluster of one
 constexpr int kMostClusterBlocks = 8;
 
 int narrowed(int64_t count) { return static_cast<int>(count); }
@@ -211,10 +212,12 @@ class Planner {
     set_block(int64_t{ProjectParams::kWarps} * kWarp);
     int64_t heads = 0;
     for (const Operand& operand : problem_.operands()) heads += operand.heads;
-    const int64_t most = std::min(
-        kMostClusterBlocks, std::max(problem_.operands()[0].width / tuning::kLeastBlockRows, 1));
-    plan_.launch.cluster_blocks = narrowed(std::bit_floor<uint64_t>(std::clamp<int64_t>(
-        device_.multiprocessors * tuning::kAppendBlocks / 100 / heads, 1, most)));
+    const int64_t most = std::clamp(problem_.operands()[0].width / ProjectParams::kGroupRows,
+                                    kLeastClusterBlocks, kMostClusterBlocks);
+    const auto blocks = static_cast<uint32_t>(std::clamp<int64_t>(
+        int64_t{device_.multiprocessors} * tuning::kWithAppend.blocks_per_sm / heads,
+        kLeastClusterBlocks, most));
+    plan_.launch.cluster_blocks = narrowed(std::bit_floor(blocks));
     for (int i = 0; i < pass_.operand_count; ++i) {
       if (pass_.operands[i].norm.across_heads) return false;
       plan_.layouts[i] = layout_of(pass_, pass_.operands[i], variant_.vec, 1);
@@ -251,7 +254,8 @@ class Planner {
       need_smem(int64_t{sizeof(float)} * sums() * sums() *
                 round_up(ceil_div(operand.width, kSegment), kPartials));
 
-    plan_.launch.overlaps |= problem_.tokens() * operand.heads <= tuning::kSplitProductRows;
+    plan_.tokens.starts_early = problem_.tokens() * operand.heads <= tuning::kEarlyRows;
+    plan_.launch.overlaps |= plan_.tokens.starts_early;
     plan_.tokens.tile = plan_.tokens.total;
     if (problem_.is_gradient) {
       const int tensors = (problem_.options & (kResidual | kGate)) != 0 ? 3 : 2;

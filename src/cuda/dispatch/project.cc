@@ -1,4 +1,4 @@
-// Plans and launches a projection. Its grid has about one block for each SM.
+// Plans and launches a projection. Its grid has one or two blocks for each SM.
 #include "cuda/dispatch/project.h"
 
 #include <algorithm>
@@ -46,8 +46,8 @@ void split_rows(P& params, int i, int span_rows, int block_rows, int blocks, Lau
 
 // Fills in what does not depend on the epilogue, which needs `inbox_bytes` beside the pipeline and
 // `reused_bytes` in its place.
-void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const DeviceInfo& device,
-                   LaunchConfig& launch) {
+void plan_pipeline(P& params, const tuning::Projection& tuned, int inbox_bytes,
+                   int64_t reused_bytes, const DeviceInfo& device, LaunchConfig& launch) {
   const Projection& projection = params.projection;
   const int size = size_of(projection.dtype());
   params.per_batch_row = FastDivmod::of(projection.tokens);
@@ -62,7 +62,12 @@ void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const Devic
     const int segments = narrowed(ceil_div(std::max(projection.hidden, 1), kSegment));
     params.segments = FastDivmod::of(segments);
     params.block_segments = narrowed(ceil_div(params.tokens, params.sum_blocks) * segments);
-    params.sums = smem_rows(projection.hidden > kNarrowWidth ? segments : kPartials);
+    const bool wide = projection.hidden > kNarrowWidth;
+    params.sums = smem_rows(wide ? segments : kPartials);
+    const int64_t elements =
+        wide ? int64_t{params.block_segments} * kSegment : int64_t{params.tokens} * kNarrowWidth;
+    params.sum_batches = narrowed(
+        ceil_div(elements * size, int64_t{P::kWarps} * kWarp * P::kSumFragments * 2 * kVecBytes));
   }
 
   const int64_t row_bytes = int64_t{projection.hidden} * size;
@@ -71,11 +76,11 @@ void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const Devic
   const auto of_each_row = [&](int64_t bytes) {
     return std::min(round_up(bytes / params.weight_lines / launch.blocks_x, step_bytes), row_bytes);
   };
-  params.prefetch_row_bytes = narrowed(of_each_row(tuning::kProjectAheadBytes));
+  params.prefetch_row_bytes = narrowed(of_each_row(tuned.ahead_bytes));
   params.release_column = narrowed((row_bytes - of_each_row(tuning::kProjectReleaseBytes)) / size);
-  params.stamps =
-      (int*)((uint64_t)tuning::kStampHigh << 32 | (uint32_t)tuning::kStampLow);  // STAMP
 
+  const RowSplit& split = params.splits[0];
+  const int64_t groups = ceil_div(split.block_rows, split.group_rows);
   const View& weight = projection.norm.weight;
   // A warp's totals take the place of its weights.
   params.stage_bytes =
@@ -89,23 +94,18 @@ void plan_pipeline(P& params, int inbox_bytes, int64_t reused_bytes, const Devic
   const int64_t weights_stage = int64_t{P::kWarps} * params.stage_bytes;
   const int64_t tokens_stage = int64_t{P::kWarps} * params.token_stage_bytes;
   const int64_t sums_bytes = int64_t{sizeof(float)} * params.tokens * params.sums.pitch;
-  const RowSplit& split = params.splits[0];
-  const int64_t groups = ceil_div(split.block_rows, split.group_rows);
   const auto stages_in = [&](int64_t bytes, bool resident) {
     bytes -= sums_bytes + kMailboxBytes + inbox_bytes + (resident ? group_steps * tokens_stage : 0);
     return bytes / (weights_stage + (resident ? 0 : tokens_stage));
   };
-  // Half an SM leaves room for the next kernel to start, but normalising many tokens only once is
-  // worth more.
-  const int64_t half =
-      device.hopper_code ? (device.smem_per_sm / 2) - kReservedSmem : device.smem_per_block;
+  // Half an SM leaves room for another block, of this kernel or the next.
+  const int64_t whole = device.smem_per_block;
+  const int64_t half = device.hopper_code ? (device.smem_per_sm / 2) - kReservedSmem : whole;
   params.resident =
-      groups > 1 && tuning::kResident &&
-      stages_in(projection.norm && tuning::kResident == 1 ? device.smem_per_block : half, true) >=
-          2;
-  const int64_t budget = stages_in(half, params.resident) >= 2 ? half : device.smem_per_block;
+      groups > 1 && stages_in(projection.norm && tuned.keeps_norm ? whole : half, true) >= 2;
+  const int64_t budget = stages_in(half, params.resident) >= tuned.least_stages ? half : whole;
   params.stages = narrowed(std::min(
-      {stages_in(budget, params.resident), group_steps * groups, int64_t{tuning::kProjectStages}}));
+      {stages_in(budget, params.resident), group_steps * groups, int64_t{P::kMostStages}}));
   params.token_stages = params.resident ? narrowed(group_steps) : params.stages;
   params.tokens_start = narrowed(params.stages * weights_stage);
   if (params.stages < 1)
@@ -125,17 +125,19 @@ void plan_alone(ProjectPlan& plan, const DeviceInfo& device) {
   const Projection& projection = plan.params.projection;
   int64_t outputs = 0;
   for (int i = 0; i < projection.linear_count; ++i) outputs += projection.linears[i].outputs;
+  const tuning::Projection& tuned = projection.norm ? tuning::kWithNorm : tuning::kWithoutNorm;
   const int block_rows = narrowed(round_up(
-      ceil_div(outputs, device.multiprocessors * tuning::kProjectBlocks / 100), P::kTileRows));
+      ceil_div(outputs, int64_t{device.multiprocessors} * tuned.blocks_per_sm), P::kHalfRows));
   for (int i = 0; i < projection.linear_count; ++i) {
     const int rows = std::max(projection.linears[i].outputs, 1);
     split_rows(plan.params, i, rows, block_rows, narrowed(ceil_div(rows, block_rows)), plan.launch);
   }
-  plan_pipeline(plan.params, 0, 0, device, plan.launch);
+  plan_pipeline(plan.params, tuned, 0, 0, device, plan.launch);
 }
 
-void plan_clusters(ProjectPlan& plan, const Problem& pass, const DeviceInfo& device) {
-  const int cluster = plan.launch.cluster_blocks = plan.pass->launch.cluster_blocks;
+void plan_clusters(ProjectPlan& plan, const Problem& pass, const LaunchConfig& epilogue,
+                   const DeviceInfo& device) {
+  const int cluster = plan.launch.cluster_blocks = epilogue.cluster_blocks;
   const int widest = std::ranges::max(pass.operands(), {}, &Operand::width).width;
   for (int i = 0; i < pass.pass().operand_count; ++i) {
     const int width = pass.operands()[i].width;
@@ -145,9 +147,10 @@ void plan_clusters(ProjectPlan& plan, const Problem& pass, const DeviceInfo& dev
   const int hidden = plan.params.projection.hidden;
   if (hidden > kNarrowWidth && pass.tokens() * hidden >= tuning::kSharedSumElements)
     plan.params.sum_blocks = cluster;
-  plan_pipeline(plan.params, narrowed(inbox), plan.pass->launch.smem_bytes, device, plan.launch);
+  plan_pipeline(plan.params, tuning::kWithAppend, narrowed(inbox), epilogue.smem_bytes, device,
+                plan.launch);
   // As in any append, the next kernel must not start before the cache is written.
-  if (!tuning::kAppendReleases) plan.params.release_column = INT32_MAX;
+  plan.params.release_column = INT32_MAX;
 }
 
 }  // namespace
@@ -155,8 +158,7 @@ void plan_clusters(ProjectPlan& plan, const Problem& pass, const DeviceInfo& dev
 std::optional<ProjectPlan> force(const Variant& variant, const Projection& projection,
                                  const Problem* pass, const DeviceInfo& device) {
   if (variant.kernel != (pass != nullptr ? Kernel::kProjectAppend : Kernel::kProject) ||
-      (variant.vec > 1 && !is_aligned(projection)) ||
-      (pass != nullptr && !(device.hopper_code && tuning::kFuse))) {
+      (variant.vec > 1 && !is_aligned(projection)) || (pass != nullptr && !device.hopper_code)) {
     return std::nullopt;
   }
   const View& weight = projection.norm.weight;
@@ -172,7 +174,7 @@ std::optional<ProjectPlan> force(const Variant& variant, const Projection& proje
   }
   plan.pass = force(variant, *pass, device);
   if (!plan.pass) return std::nullopt;
-  plan_clusters(plan, *pass, device);
+  plan_clusters(plan, *pass, plan.pass->launch, device);
   return plan;
 }
 

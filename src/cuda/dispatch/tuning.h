@@ -22,11 +22,10 @@ inline constexpr int kTileTokens = 128;
 inline constexpr int kLargeBytes = 12 << 20;
 inline constexpr int kAheadBytes = 4 << 20;
 
-inline constexpr int kSplitProductRows = 32;
-inline constexpr int kResident = 1;
-inline constexpr int kLeastBlockRows = 16;
+// A pass may start while the previous kernel runs if it has more bytes of input than this, or is a
+// norm of so few rows. In between, that makes a model slower.
 inline constexpr int kOverlapBytes = 32 << 20;
-inline constexpr int kAppendReleases = 0;
+inline constexpr int kEarlyRows = 32;
 
 // Narrower rows with no residual or gate go to the qkv kernels, which leave no lane idle.
 inline constexpr int kNarrowestRow = 512;
@@ -36,21 +35,23 @@ inline constexpr int kNarrowestRow = 512;
 inline constexpr int kRowThreads = 256;
 inline constexpr int kManyRows = 1024;
 
-// A projection asks L2 for so many bytes of weights before its wait. It lets
-// the next kernel start when so many are left to read.
-inline constexpr int kProjectAheadBytes = 4 << 20;
+// These give whole layers of eight models their least mean time at 1, 8 and 16 tokens.
+struct Projection {
+  int blocks_per_sm = 1;
+  int ahead_bytes = 4 << 20;  // of weights, which it asks L2 for before its wait
+  int least_stages = 2;       // below which a block takes a whole SM's shared memory
+  bool keeps_norm = false;    // whether it also does so to normalise x only once
+};
+
+inline constexpr Projection kWithoutNorm = {.least_stages = 3};
+inline constexpr Projection kWithNorm = {.blocks_per_sm = 2};
+inline constexpr Projection kWithAppend = {.ahead_bytes = 2 << 20, .keeps_norm = true};
+
+// A projection lets the next kernel start when so many bytes of weights are left to read.
 inline constexpr int kProjectReleaseBytes = 6 << 20;
 
-// A projection's blocks for every hundred SMs, at most.
-inline constexpr int kProjectBlocks = 100;
-inline constexpr int kAppendBlocks = 100;
-inline constexpr int kProjectStages = 4;
-inline constexpr int kFuse = 1;
-inline constexpr int kStampHigh = 0;
-inline constexpr int kStampLow = 0;
-
 // From so many elements of x on, the blocks of a cluster share its sums of squares.
-inline constexpr int kSharedSumElements = 32 << 10;
+inline constexpr int kSharedSumElements = 8 << 10;
 
 // The sum of a weight's partial gradients takes wider blocks beyond so many.
 inline constexpr int kWeightGradBlocks = 528;

@@ -187,7 +187,8 @@ class Builder {
     add({kQkv, vec, 1, kSmem, kAny, kAny, kAnyQkv | kWeightPerHead, 640});
   }
 
-  // Two blocks fit an SM, so that one can start while the previous projection's still runs.
+  // Two blocks of the usual ones fit an SM, so that one can start while the previous projection's
+  // still runs.
   constexpr void add_projections() {
     constexpr Options kUsualNorm = kAnyWidthNorm & ~kDivide;
     add({kProject, full_, 1, kShuffle, kAny, kSame, kUsualNorm, 512});
@@ -200,7 +201,7 @@ class Builder {
       add({kProjectAppend, full_, 1, kSmem, table, kSame, kRope | kUsualNorm | kWeightPerHead,
            512});
     }
-    add({kProjectAppend, full_, 1, kSmem, kAny, kAny, (kAnyQkv & ~kWidened) | kWeightPerHead, 512});
+    add({kProjectAppend, full_, 1, kSmem, kAny, kAny, (kAnyQkv & ~kWidened) | kWeightPerHead, 256});
   }
 
   constexpr void add_gradients() {

@@ -51,7 +51,6 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     project_kernel(const __grid_constant__ ProjectParams params) {
   using T = typename C::T;
   const Projection& projection = params.projection;
-  STAMP(params, 0);
   const BlockRows rows(params, true);
   Product<C, false> product(params, rows);
   const FastDivmod::Result at = params.per_batch_row.divide(product.token);
@@ -68,12 +67,8 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   };
   const auto round = [](const Floats<2>& values) { return unpack<T, 2>(pack<T>(values)); };
 
-  STAMP(params, 1);
   ptx::grid_dependency_wait(product.dependency());
-  STAMP(params, 2);
-  product.start_loads();
-  product.sum_squares();
-  STAMP(params, 6);
+  product.start();
   Two<Words<1>> biases;
   Two<Words<1>> residuals;
   const auto begin = [&](int done, int count) {
@@ -102,7 +97,6 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     project_append_kernel(const __grid_constant__ ProjectAppendParams both) {
   using T = typename C::T;
   const ProjectParams& params = both.project;
-  STAMP(params, 0);
   const BlockRows rows(params, false);
   Product<C, true> product(params, rows);
   const RowSplit& split = params.splits[rows.linear];
@@ -124,13 +118,9 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   if (map.leads()) ids.prefetch(both.pass.index, 0);
   ptx::cluster_wait();
 
-  STAMP(params, 1);
   ptx::grid_dependency_wait(product.dependency());
-  STAMP(params, 2);
   if (map.active) ids.load(both.pass.index);
-  product.start_loads();
-  product.sum_squares();
-  STAMP(params, 6);
+  product.start();
   if (map.active) pass.load(ids);
   Two<Words<1>> biases;
   const auto begin = [&](int done, int count) {
@@ -152,7 +142,6 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   if (C::kReduce == Reduce::kSmem) __syncthreads();  // its sums take the pipeline's memory
   HeadReduce<C, 1> reduce(both.pass, map, pass.settings());
   mailbox.wait();
-  STAMP(params, 11);
   const auto x = tabulate<2>([&](int i) {
     Words<C::kVec> floats;
     const float* from = inbox(map.active ? place : 0) + (map.vectors[i] * C::kVec);
@@ -160,7 +149,6 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     return pack<T>(tabulate<kVecSize<T>>([&](int k) { return bits_as<float>(floats[k]); }));
   });
   pass.finish({x}, reduce);
-  STAMP(params, 12);
 }
 
 RK_INSTANTIATE(kProject, project_kernel);

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   constexpr bool kWide = C::takes(kWideResidual);
   constexpr int kSideSize = kWide ? sizeof(float) : sizeof(T);
   static_assert(kLoadsAtOnce || !kWide);
-  wait_for_previous_kernel();
+  if (!params.tokens.starts_early) wait_for_previous_kernel();
   const RowMap<C> map(params);
   if (map.row >= params.rows) return;
   const Settings settings = C::settings(params.settings);
@@ -24,6 +24,10 @@ __global__ void __launch_bounds__(C::kMaxThreads)
   const char* in = keep_in_register(map.first(params.in, b, s));
   const char* side_in = keep_in_register(map.first(params.side, b, s, kSideSize));
   const char* weight = keep_in_register(map.first(params.weight, b, s, weight_size));
+  if (params.tokens.starts_early) {
+    if (settings.has(kWeighted)) map.prefetch(weight, weight_size);
+    wait_for_previous_kernel(true, depend_on(in) ^ depend_on(side_in));
+  }
 
   auto x = tabulate<C::kFragments>(
       [&](int f) { return map.template load<!C::takes(kUnalignedInput)>(in, f); });

@@ -3,9 +3,11 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 #include "core/error.h"
+#include "cuda/dispatch/project.h"
 #include "random_problem.h"
 
 namespace rk::cuda {
@@ -173,6 +175,22 @@ TEST(Select, NeedsEveryVariantAndKeepsToTheDevice) {
       EXPECT_TRUE(chosen.contains(&variant)) << variant << " is never chosen for " << dtype;
     }
   }
+}
+
+TEST(Select, GivesAHeadToAClusterOfSeveralBlocks) {
+  const std::span<const Variant> variants = variants_of(DType::kBFloat16);
+  const Variant& variant = *std::ranges::find(variants, Kernel::kProjectAppend, &Variant::kernel);
+  std::mt19937 random(1);
+  std::set<int> sizes;
+  for (int i = 0; i < 2000; ++i) {
+    const RandomProblem drawn(variant, DType::kBFloat16, 8, random);
+    const Problem pass = drawn.problem();
+    DeviceInfo device = kH100;
+    if (i % 2 == 0) device.multiprocessors = 1;
+    if (const auto plan = select(drawn.projection(), &pass, device))
+      sizes.insert(plan->launch.cluster_blocks);
+  }
+  EXPECT_EQ(sizes, std::set({2, 4, 8}));
 }
 
 TEST(Force, RefusesAVariantThatWasNotCompiled) {

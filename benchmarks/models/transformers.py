@@ -1,9 +1,11 @@
 """Whole transformers models on a GPU: stock, with Liger's rope and rms_norm, and patched.
 
     python -m benchmarks models [--shapes 0.6B 8B] [--modes eager compile compile-decode]
+    python -m benchmarks models --baseline FOLDER
 
 bf16, SDPA, random weights. The variants share one set of weights and take turns. torch.compile
-sees the same graph patched or not, so each compiled mode has one column.
+sees the same graph patched or not, so each compiled mode has one column. `--baseline` compares the
+patched model with the one of another build, whose `ropekit` package lies in FOLDER.
 """
 
 from __future__ import annotations
@@ -12,9 +14,13 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import multiprocessing
 import statistics
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
+from pathlib import Path
 from types import MethodType
 from typing import Any
 from unittest import mock
@@ -189,6 +195,43 @@ def compiled_decode(shape: str, ids: torch.Tensor, rounds: int) -> None:
     print_table(f"Qwen3-{shape}, torch.compile with CUDA graphs", ["", "patched"], rows)
 
 
+@functools.cache
+def _patched(shape: str, tokens: int) -> tuple[Any, torch.Tensor]:
+    model = build(shape, default_device())
+    hf.patch(model)
+    return model, torch.randint(512, (1, tokens), device=model.device)
+
+
+def _turn(folder: Path, shape: str, tokens: int, title: str) -> list[float]:
+    """Runs in the process of one build, and leaves the GPU's memory to the other."""
+    assert Path(hf.__file__).is_relative_to(folder), f"{hf.__file__} was imported, not {folder}'s"
+    model, ids = _patched(shape, tokens)
+    times = [TASKS[title](model, ids) for _ in range(3)]
+    model.zero_grad()
+    torch.cuda.empty_cache()
+    return times[1:]
+
+
+def against(baseline: Path, shape: str, tokens: int, rounds: int) -> None:
+    """Each build has a process of its own, and they take turns."""
+    with contextlib.ExitStack() as stack:
+        pools = []
+        for folder in baseline.resolve(), Path(hf.__file__).parents[2]:
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+                stack.enter_context(pool).submit(default_device)  # starts it, with this path
+            pools.append((pool, folder))
+        rows = []
+        for title in TASKS:
+            times: list[list[float]] = [[], []]
+            for _ in range(rounds):
+                for found, (pool, folder) in zip(times, pools, strict=True):
+                    found += pool.submit(_turn, folder, shape, tokens, title).result()
+            theirs, ours = map(statistics.median, times)
+            rows.append([title, theirs, ours, theirs / ours])
+    print_table(f"Qwen3-{shape}, {tokens:,} tokens", ["", "baseline", "patched", "speed-up"], rows)
+
+
 MODES = {"eager": eager, "compile": compiled, "compile-decode": compiled_decode}
 
 
@@ -198,11 +241,15 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["eager"])
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--baseline", type=Path)
     arguments = parser.parse_args()
     device = default_device()
     print(f"{describe(device)}, transformers {transformers.__version__}")
     ids = torch.randint(512, (1, arguments.tokens), device=device)
     for shape in arguments.shapes:
+        if arguments.baseline:
+            against(arguments.baseline, shape, arguments.tokens, arguments.rounds)
+            continue
         for mode in arguments.modes:
             MODES[mode](shape, ids, arguments.rounds)
 

@@ -106,6 +106,13 @@ def shape_if(tensor: Any, kind: tuple[set[type], Any, Any, tuple[int | None, ...
 def definition_of(function: Any, /) -> tuple[Any, Any, Any, Any]:
     """A Python function's code, globals, defaults and keyword defaults."""
 
+def are_unchanged(functions: tuple[tuple[Any, tuple[Any, ...]], ...], /) -> bool:
+    """Whether each function still has the `definition_of` that stands beside it."""
+
+def set_class(value: Any, kind: type, /) -> None: ...
+def linear_caller(direct: Any, member: Any, code: Any, otherwise: Any, /) -> Callable[..., Any]:
+    """`call_linear` of `ropekit.hf._sites`. `code` is that of `nn.Linear.forward`."""
+
 def module_checks(
     torch_globals: dict[str, Any], mark: str, excuse: Callable[[Any, str], bool], /
 ) -> tuple[Callable[[Any, str], Any], Callable[[Any], Any]]:

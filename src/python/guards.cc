@@ -107,6 +107,52 @@ nb::object definition_of(nb::handle /*module*/, PyObject* const* arguments) {
                               or_none(PyFunction_GET_KW_DEFAULTS(function))));
 }
 
+nb::object are_unchanged(nb::handle module, PyObject* const* arguments) {
+  for (const nb::handle pair : nb::cast<nb::tuple>(nb::handle(arguments[0]))) {
+    PyObject* const function = nb::object(pair[0]).ptr();
+    const nb::object now = definition_of(module, &function);
+    const auto before = nb::cast<nb::tuple>(pair[1]);
+    for (Py_ssize_t i = 0; i < 4; ++i) {
+      if (!item(now, i).is(before[i])) return nb::bool_(false);
+    }
+  }
+  return nb::bool_(true);
+}
+
+// Assigning to `__class__` is audited too.
+nb::object set_class(nb::handle /*module*/, PyObject* const* arguments) {
+  PyTypeObject* const old = Py_TYPE(arguments[0]);
+  auto* const kind = reinterpret_cast<PyTypeObject*>(arguments[1]);
+  const auto adds_nothing = [&](PyTypeObject* type) {
+    return type->tp_base == old->tp_base && type->tp_basicsize == old->tp_base->tp_basicsize &&
+           type->tp_dictoffset == 0 && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0;
+  };
+  if (!PyType_Check(arguments[1]) || old->tp_base == nullptr || !adds_nothing(old) ||
+      !adds_nothing(kind)) {
+    raise(PyExc_TypeError, "both classes must have one base, and add no slot to it");
+  }
+  Py_SET_TYPE(arguments[0], reinterpret_cast<PyTypeObject*>(Py_NewRef(arguments[1])));
+  Py_DECREF(old);
+  return nb::none();
+}
+
+// `context` is what `linear_caller` was given, and the arguments are `call_module`'s.
+nb::object call_linear(nb::handle context, PyObject* const* arguments) {
+  const nb::handle module = arguments[1];
+  const nb::handle x = arguments[2];
+  const nb::object forward = invoke(item(context, 0), module);
+  if (!PyFunction_Check(forward.ptr()) || !item(context, 2).is(PyFunction_GET_CODE(forward.ptr())))
+    return invoke(item(context, 3), nb::handle(arguments[0]), module, x);
+  const auto part = [&](Name name) {
+    return invoke(item(context, 1), module, nb::handle(name.interned));
+  };
+  const nb::object functional =
+      checked(PyObject_GetItem(PyFunction_GET_GLOBALS(forward.ptr()), "F"_name.interned));
+  const nb::object linear = attribute(functional, "linear"_name.interned);
+  const nb::object weight = part("weight"_name);
+  return invoke(linear, x, weight, part("bias"_name));
+}
+
 // nanobind's own dispatch would take about as long as one of these checks.
 template <nb::object (*kFunction)(nb::handle, PyObject* const*), Py_ssize_t kCount>
 nb::object bind(const char* name, nb::handle context) {
@@ -131,6 +177,12 @@ nb::object bind(const char* name, nb::handle context) {
 void bind_guards(nb::module_& module) {
   module.attr("shape_if") = bind<shape_if, 2>("shape_if", module);
   module.attr("definition_of") = bind<definition_of, 1>("definition_of", module);
+  module.attr("are_unchanged") = bind<are_unchanged, 1>("are_unchanged", module);
+  module.attr("set_class") = bind<set_class, 2>("set_class", module);
+  module.def("linear_caller", [](nb::handle direct, nb::handle member, nb::handle code,
+                                 nb::handle otherwise) {
+    return bind<call_linear, 3>("call_linear", nb::make_tuple(direct, member, code, otherwise));
+  });
   module.def("module_checks", [](const nb::dict& globals, const nb::str& mark, nb::handle excuse) {
     const nb::tuple context = nb::make_tuple(globals, mark, excuse);
     return nb::make_tuple(bind<member, 2>("member", context), bind<direct, 1>("direct", context));

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import ropekit as rk
+from ropekit import _native
 
 VOCABULARY = 300
 TOKENS = 12
@@ -248,27 +249,29 @@ def counting():
     counts = Counter()
 
     def counted(name, kinds):
-        function = getattr(rk, name)
+        function = getattr(_native, name)
 
-        def call(*arguments, **keywords):
-            result = function(*arguments, **keywords)
-            counts.update(kinds(inspect.signature(function).bind(*arguments, **keywords).arguments))
+        def call(*named, **keywords):
+            result = function(*named, **keywords)
+            counts.update(kinds({key: x for each in named for key, x in each._asdict().items()}))
             return result
 
-        return mock.patch.object(rk, name, call)
+        return mock.patch.object(_native, name, call)
 
     def rotation(given):
-        extras = {
-            "k_norm" if "cache" in given else "q_norm": "rotation with norm",
-            "cache": "append",
-        }
-        return ["rotation", *(kind for name, kind in extras.items() if given.get(name))]
+        appends = "k_cache" in given
+        has_norm = given["k_form" if appends else "q_form"] >= 0
+        return ["rotation", *["rotation with norm"] * has_norm, *["append"] * appends]
 
     def norm(given):
         extras = {"residual": "norm with add", "gate": "norm with gate"}
-        return [kind for name, kind in extras.items() if name in given] or ["norm"]
+        return [kind for name, kind in extras.items() if given[name] is not None] or ["norm"]
 
-    with counted("rope", rotation), counted("rope_append", rotation), counted("rms_norm", norm):
+    with (
+        counted("flat_rope", rotation),
+        counted("flat_rope_append", rotation),
+        counted("flat_rms_norm", norm),
+    ):
         yield counts
 
 

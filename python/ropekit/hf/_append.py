@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ropekit as rk
+from ropekit.hf._calls import DENSE, PAGED, rope
 from ropekit.hf._lazy import SAME, SWAPPED, Permuted, compose, force, permute
 from ropekit.hf._steps import Rotated
 
@@ -47,12 +47,10 @@ def _operands(k: Any, v: Any, layout: tuple[int, ...]) -> tuple[Rotated, Rotated
     return None if q is None else (q, rotated)
 
 
-def _append(q: Rotated, k: Rotated, v: Tensor, cache: rk.Cache) -> bool:
-    (q_raw, q_norm), (k_raw, k_norm) = q.operand(q.source), k.operand(k.source)
+def _append(q: Rotated, k: Rotated, *cache: Any) -> bool:
+    operands = q.operand(q.source), k.operand(k.source)
     try:
-        result = rk.rope_append(
-            q_raw, k_raw, v, k.shared.table(), None, cache, q_norm, k_norm, **k.turn.options
-        )
+        result = rope(*operands, k.shared.table(), k.turn.options, *cache)
     except (ValueError, TypeError):  # nothing was written, so the cache's own statements can run
         return False
     q.become(q.laid_out(result))
@@ -88,23 +86,23 @@ def grow(cat: Any, keys: Any, k: Any, values: Any, v: Any) -> tuple[Tensor, Tens
         elif keys.numel() == values.numel() == 0:
             (slots,) = _growth(found[1], 0, (k.shape, v.shape))
             grown = slots.new_empty(k.shape, dtype=k.dtype), slots.new_empty(v.shape, dtype=k.dtype)
-        if grown and _append(*found, _tokens_first(v), rk.Cache(*grown, slots, layout="dense")):
+        if grown and _append(*found, _tokens_first(v), *grown, slots, DENSE):
             return grown
     return cat([keys, force(k)], dim=-2), cat([values, force(v)], dim=-2)
 
 
-def _paged(keys: Tensor, values: Tensor, slots: Tensor) -> rk.Cache:
+def _paged(keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
     """For storage of [slots, heads, width]."""
     row = keys.stride(0) * keys.itemsize
     page, rest = divmod(values.data_ptr() - keys.data_ptr(), row)
     if rest or not 0 < page < len(keys) or keys.stride() != values.stride():
-        return rk.Cache(keys[None], values[None], slots)
+        return keys[None], values[None], slots
     # Pages of keys and of values alternate in one buffer, and each view runs over both kinds.
     # ropekit takes no outputs that overlap, so each gets its own pages, and slots skip the others.
     keys, values = (
         x[: len(values)].unfold(0, page, 2 * page).movedim(-1, 1) for x in (keys, values)
     )
-    return rk.Cache(keys, values, slots.sub(slots // (2 * page), alpha=page))
+    return keys, values, slots.sub(slots // (2 * page), alpha=page)
 
 
 def _scatter(keys: Any, k: Any, values: Any, v: Any, dim: int, slots: Tensor) -> bool:
@@ -113,8 +111,8 @@ def _scatter(keys: Any, k: Any, values: Any, v: Any, dim: int, slots: Tensor) ->
     if found is None or not _fits(keys, k, dim) or not _fits(values, v, dim):
         return False
     if dense:
-        return _append(*found, _tokens_first(v), rk.Cache(keys, values, slots, layout="dense"))
-    return _append(*found, force(v)[None], _paged(keys, values, slots))
+        return _append(*found, _tokens_first(v), keys, values, slots, DENSE)
+    return _append(*found, force(v)[None], *_paged(keys, values, slots), PAGED)
 
 
 def index_copy(keys: Any, k: Any, values: Any, v: Any, dim: int, slots: Tensor) -> None:

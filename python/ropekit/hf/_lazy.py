@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from ropekit._native import set_class
 from ropekit.hf import _checkpoint, _modules
 
 Held: TypeAlias = "list[ref[Lazy]]"
@@ -113,8 +114,8 @@ class Lazy:
 
     # All kinds have the same slots, so that any can become a `Computed`.
     __slots__ = (
-        "__weakref__", "after", "axes", "device", "dtype", "form", "raw", "shape", "shared", "site",
-        "source", "stored", "turn", "value", "weight",
+        "__weakref__", "axes", "device", "dtype", "form", "norm", "raw", "shape", "shared", "site",
+        "source", "stored", "turn", "value",
     )  # fmt: skip
     device: torch.device
     dtype: torch.dtype
@@ -130,7 +131,8 @@ class Lazy:
         raise NotImplementedError
 
     def become(self, value: Tensor) -> None:
-        self.value, self.source, self.__class__ = value, None, Computed
+        self.value, self.source = value, None
+        set_class(self, Computed)
 
     def get(self) -> Any:
         if self.value is None:
@@ -198,11 +200,6 @@ def compose(first: tuple[int, ...], then: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(first[axis] for axis in then)
 
 
-@functools.cache
-def _picker(axes: tuple[int, ...]) -> Any:
-    return operator.itemgetter(*axes)
-
-
 def permute(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return x if axes == SAME else x.transpose(1, 2) if axes == SWAPPED else x.permute(axes)
 
@@ -212,10 +209,10 @@ class Permuted(Lazy):
 
     __slots__ = ()
 
-    def __init__(self, source: Any, axes: tuple[int, ...]) -> None:
+    def __init__(self, source: Any, axes: tuple[int, ...], shape: Any = None) -> None:
         self.source, self.axes, self.value = source, axes, None
         self.dtype, self.device = source.dtype, source.device
-        self.shape = torch.Size(_picker(axes)(source.shape))
+        self.shape = torch.Size(shape or [source.shape[axis] for axis in axes])
         _thread.held.append(ref(self))  # a view that is taken with gradients off has none
 
     def compute(self) -> Tensor:
@@ -226,6 +223,6 @@ class Permuted(Lazy):
 def swap(held: Held, x: Any) -> Any:
     """`x.transpose(1, 2)`, which a rotation would only undo."""
     can_wait = type(x) is Tensor or (type(x) in LAZY and getattr(x, "value", 0) is None)
-    if can_wait and held is _thread.held and len(x.shape) == 4:
-        return Permuted(x, SWAPPED)
+    if can_wait and held is _thread.held and len(shape := x.shape) == 4:
+        return Permuted(x, SWAPPED, (shape[0], shape[2], shape[1], shape[3]))
     return x.transpose(1, 2)

@@ -73,6 +73,12 @@ def _excuse(module: nn.Module, obstacle: str) -> bool:
 member, direct = _native.module_checks(_TORCH, MARK, _excuse)
 
 
+def sliced(layers: Any, end: Any) -> Any:
+    """What a loop over `layers[:end]` meets."""
+    is_plain = type(layers) is nn.ModuleList and home(nn.ModuleList.__getitem__).startswith("torch")
+    return list(layers)[:end] if is_plain else layers[:end]
+
+
 def checkpoints(module: nn.Module) -> bool:
     return module.training and bool(getattr(module, "gradient_checkpointing", False))
 

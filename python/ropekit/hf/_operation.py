@@ -8,8 +8,9 @@ from weakref import ref
 
 from torch import Tensor, nn
 
-import ropekit as rk
+from ropekit._native import NORM_FLAGS
 from ropekit.hf import _modules, _tables
+from ropekit.hf._calls import NO_NORM
 from ropekit.hf._lazy import (
     AT_ONCE,
     LAZY,
@@ -141,7 +142,7 @@ class Operation(Site):
 
 
 def _norm_after(form: NormForm, x: Rotated, weight: Any) -> Normed | Rotated:
-    if x.after is None and x.dtype is form.dtype and (x.turn.packed or not form.packed):
-        after = rk.Norm(weight, form.eps, after_rotation=True, **form.flags)
+    if x.norm is NO_NORM and x.dtype is form.dtype and (x.turn.packed or not form.packed):
+        after = weight, form.options.eps, form.flags | NORM_FLAGS["after_rotation"]
         return Rotated(x.source, x.turn, x.shared, after)
     return Normed(form, x, weight)

@@ -13,11 +13,11 @@ from torch import nn
 
 from ropekit._native import definition_of
 from ropekit.hf import _append, _lazy, _source, _steps, _survey, _transform, _trial
-from ropekit.hf._modules import home, member
+from ropekit.hf._modules import home, member, sliced
 from ropekit.hf._operation import Operation
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
-from ropekit.hf._sites import Add, Follow, Update, call_layer, call_module
+from ropekit.hf._sites import Add, Follow, Update, call_layer, call_linear, call_module
 from ropekit.hf._survey import Flow, Survey, last_name, walk
 from ropekit.hf._transform import PREFIX, Transform
 
@@ -31,6 +31,7 @@ _HELPERS: dict[str, Any] = {
     "join": _steps.join,
     "layer": call_layer,
     "member": member,
+    "sliced": sliced,
 }
 _CACHE_CODE = "transformers.cache_utils", "transformers.generation.continuous_batching"
 _lock = threading.RLock()
@@ -70,7 +71,7 @@ class Version:
 
     def __init__(self, rewrite: Rewrite, functions: list[FunctionType]) -> None:
         self.rewrite = rewrite
-        self.made_from = [(x, *definition_of(x)) for x in functions]
+        self.made_from = tuple((x, definition_of(x)) for x in functions)
         self.function, self.lazy = functions[0], None
         if rewrite.code is not None:
             self.function = self._bind(functions, _lazy.begin, _steps.finish)
@@ -201,7 +202,10 @@ class Rewrite:
             if isinstance(module := survey.resolve(node.func), nn.Module):
                 is_mlp = sum(type(each) is nn.Linear for each in module.children()) > 1
                 enter = Follow(last_name(node.func), self.scope).enter
-                self._place(node, "enter", enter if is_mlp else call_module)
+                is_unary = [type(x) is ast.Starred for x in node.args] == [False]
+                is_linear = isinstance(module, nn.Linear) and is_unary and not node.keywords
+                other = call_linear if is_linear else call_module
+                self._place(node, "enter", enter if is_mlp else other)
         called = {site.name for site in operations.values()}
         for node in ast.walk(tree):
             is_other = isinstance(node, ast.Name) and node.id not in called | survey.locals
@@ -262,6 +266,7 @@ class Rewrite:
                 case ast.Call(ast.Attribute(attr="update"), [ast.Name(), ast.Name(), *_]) if last:
                     self._place(node, "update", Update(self.scope.caches, outermost=True))
                 case ast.For() if self.scope.has_layers:
+                    _transform.slice_layers(node)
                     for inner in walk(node):
                         match inner:
                             case ast.Assign(

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from ropekit._native import definition_of
+from ropekit._native import are_unchanged, linear_caller
 from ropekit.hf import _append, _modules
 from ropekit.hf._lazy import (
     Held,
@@ -21,6 +20,7 @@ from ropekit.hf._lazy import (
 from ropekit.hf._modules import MARK, direct, member
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
+from ropekit.hf._steps import finish
 
 if TYPE_CHECKING:
     from ropekit.hf._rewrite import Rewrite, Scope, Version
@@ -75,15 +75,9 @@ class Follow(Site):
     def version(self, function: Any, owner: Any) -> Version | None:
         """The rewritten form of what `function` is now."""
         version: Any = self.versions.get(function, False)
-        if version is None:
-            return None
-        if version:  # reloading a module in a notebook changes its functions in place
-            for each, code, _, defaults, keywords in version.made_from:
-                a, _, b, c = definition_of(each)
-                if a is not code or b is not defaults or c is not keywords:
-                    break
-            else:
-                return version  # type: ignore[no-any-return]
+        # Reloading a module in a notebook changes its functions in place.
+        if version is None or (version and are_unchanged(version.made_from)):
+            return version
         if len(self.versions) >= _MOST_VERSIONS:  # a function that is defined anew on each call
             self.versions = {}
         was_fused = any(each.replaced for each in self.findings())
@@ -126,7 +120,12 @@ class Follow(Site):
         if forward is None:
             return module(*arguments, **keywords)
         mark = module.__dict__.get(MARK)
-        return (self if mark is None else mark.runner).run(forward, module, arguments, keywords)
+        site = self if mark is None else mark.runner
+        if held is current() and type(site) is Follow and not _modules.checkpoints(module):
+            version = site.version(forward, module)
+            if version and version.lazy:  # which need not ask again what is watching
+                return finish(version.lazy(module, *arguments, **keywords))
+        return site.run(forward, module, arguments, keywords)
 
 
 def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -134,13 +133,15 @@ def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) ->
     forward = direct(module)
     if forward is None:
         return quiet(held, module)(*arguments, **keywords)
-    if definition_of(forward)[0] is _LINEAR and len(arguments) == 1 and not keywords:
-        return functional.linear(arguments[0], member(module, "weight"), member(module, "bias"))
     if held:
         quiet(held, module)
     if (mark := module.__dict__.get(MARK)) is not None:
         return mark.runner.run(forward, module, arguments, keywords)
     return forward(module, *arguments, **keywords)
+
+
+# `call_module` with one argument, which needs no Python for a plain linear layer.
+call_linear = linear_caller(direct, member, _LINEAR, call_module)
 
 
 def call_layer(held: Held, layer: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -9,7 +9,9 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-import ropekit as rk
+from ropekit._native import NORM_FLAGS
+from ropekit._table import Table
+from ropekit.hf._calls import DENSE, NO_NORM, NO_OPERAND, Norm, Operand, rms_norm, rope
 from ropekit.hf._lazy import (
     LAZY,
     SAME,
@@ -68,7 +70,7 @@ def finish(value: Any) -> Any:
 def normalise(form: NormForm, x: Any, weight: Any, gate: Any = None) -> Tensor:
     if type(x) is Sum and x.dtype is form.dtype and not form.is_special:
         residual, update = x.source
-        result, total = rk.rms_norm(update, weight, form.eps, residual=residual, **form.flags)
+        result, total = rms_norm(form.options, update, residual, weight, None)
         x.site.fused = True
         x.become(total)
         if (held := current()) and held[-1]() is x:
@@ -76,10 +78,8 @@ def normalise(form: NormForm, x: Any, weight: Any, gate: Any = None) -> Tensor:
     else:
         x = force(x)
         x = x if x.dtype is form.dtype else x.to(form.dtype)
-        extras = (
-            form.extras if gate is None else {"gate": force(gate).to(form.dtype), **form.extras}
-        )
-        result = rk.rms_norm(x, weight, form.eps, **form.flags, **extras)
+        gate = None if gate is None else force(gate).to(form.dtype)
+        result = rms_norm(form.options, x, None, weight, gate)
     return result.contiguous() if form.packed else result  # type: ignore[no-any-return]
 
 
@@ -87,14 +87,12 @@ class Normed(Lazy):
     __slots__ = ()
 
     def __init__(self, form: NormForm, x: Any, weight: Any) -> None:
-        self.source, self.form, self.weight, self.value = x, form, weight, None
+        self.source, self.form, self.value = x, form, None
+        self.norm: Norm = weight, form.options.eps, form.flags
         self.shape, self.dtype, self.device = x.shape, form.dtype, x.device
 
     def compute(self) -> Tensor:
-        return normalise(self.form, self.source, self.weight)
-
-    def norm(self) -> rk.Norm:
-        return rk.Norm(self.weight, self.form.eps, **self.form.flags)
+        return normalise(self.form, self.source, self.norm[0])
 
     def reshaped(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         x = self.source
@@ -154,15 +152,17 @@ def join(held: Held, callee: Any, parts: Sequence[Any], dim: Any) -> Any:
 
 
 class Rotated(Lazy):
+    """`norm` comes after the rotation."""
+
     __slots__ = ()
 
-    def __init__(self, x: Any, turn: Turn, shared: Shared, after: rk.Norm | None = None) -> None:
+    def __init__(self, x: Any, turn: Turn, shared: Shared, norm: Norm = NO_NORM) -> None:
         source = x
         while type(source) is Permuted or type(source) is Normed:
             source = source.source
         if type(source) is Rotated:
             source.get()  # two rotations in one call must not depend on each other
-        self.source, self.turn, self.shared, self.after, self.value = x, turn, shared, after, None
+        self.source, self.turn, self.shared, self.norm, self.value = x, turn, shared, norm, None
         self.shape, self.dtype, self.device = x.shape, turn.dtype, x.device
         self.stored = False  # whether the pass has written it to a cache
 
@@ -183,20 +183,20 @@ class Rotated(Lazy):
                 return other
         return None
 
-    def operand(self, value: Any) -> tuple[Tensor, rk.Norm | None]:
+    def operand(self, value: Any) -> Operand:
         """The tensor behind `value` as [batch, tokens, heads, width], and its norm."""
-        order, dtype, norm = self.turn.order, self.dtype, self.after
+        order, dtype, norm = self.turn.order, self.dtype, self.norm
         if type(value) is Permuted and value.axes == order == SWAPPED and value.dtype is dtype:
             source = value.source  # the usual case, without the loop below
             if type(source) is Tensor:
                 return source, norm
             if (
                 type(source) is Normed
-                and norm is None
+                and norm is NO_NORM
                 and type(x := source.source) is Tensor
                 and x.dtype is dtype
             ):
-                return x, source.norm()
+                return x, source.norm
         rank = len(self.shape)
         axes = SAME[:rank]
         while type(value) in LAZY:
@@ -205,10 +205,10 @@ class Rotated(Lazy):
                 value = value.value
             elif kind is Permuted and len(value.source.shape) == rank:
                 axes, value = compose(value.axes, axes), value.source
-            elif norm is not None or value.dtype is not dtype:
+            elif norm is not NO_NORM or value.dtype is not dtype:
                 value = value.get()
             elif kind is Normed:
-                norm, value = value.norm(), value.source
+                norm, value = value.norm, value.source
             elif (
                 kind is Reshaped
                 and value.source.value is None
@@ -217,8 +217,8 @@ class Rotated(Lazy):
                     or (order[2] < rank - 1 and axes[order[2]] == rank - 2)
                 )
             ):
-                norm, value = value.source.norm(), value.raw
-                norm.across_heads = across
+                (weight, eps, flags), value = value.source.norm, value.raw
+                norm = weight, eps, flags | NORM_FLAGS["across_heads"] * across
             else:
                 value = value.get()
         if rank < 4:
@@ -228,9 +228,10 @@ class Rotated(Lazy):
 
     def laid_out(self, result: Tensor) -> Tensor:
         order = self.turn.order
-        result = permute(
-            result, order if order in (SAME, SWAPPED) else tuple(map(order.index, SAME))
-        )
+        if order == SWAPPED:
+            result = result.transpose(1, 2)
+        elif order != SAME:
+            result = result.permute(*map(order.index, SAME))
         result = result if len(self.shape) == 4 else result.view(self.shape)
         return result.contiguous() if self.turn.packed else result
 
@@ -239,38 +240,33 @@ class Rotated(Lazy):
         joined = type(x) is Joined and self.turn.order == SAME
         return x.source if joined and self.shared.layout.cos.tokens is not None else (x,)
 
-    def rotate(self, q: Any, other: Rotated | None, table: rk.Table) -> Any:
-        q, q_norm = self.operand(q)
-        k, k_norm = (None, None) if other is None else other.operand(other.source)
-        return rk.rope(q, k, table, None, q_norm, k_norm, **self.turn.options)
-
-    def rotate_pieces(self, table: rk.Table, slots: Tensor) -> Tensor:
+    def rotate_pieces(self, table: Table, slots: Tensor) -> Tensor:
         """Each piece has its own norm, and its own rows of the table."""
-        pieces = self.pieces()
+        pieces, turn = self.pieces(), self.turn.options
         lengths = [piece.shape[1] for piece in pieces]
-        tables = map(rk.Table, table.cos.split(lengths, -2), table.sin.split(lengths, -2))
+        tables = map(Table, table.cos.split(lengths, -2), table.sin.split(lengths, -2))
         if torch.is_grad_enabled():
-            return torch.cat(
-                [self.rotate(x, None, rows)[0] for x, rows in zip(pieces, tables, strict=True)], 1
-            )
+            operands = zip(map(self.operand, pieces), tables, strict=True)
+            return torch.cat([rope(x, NO_OPERAND, rows, turn)[0] for x, rows in operands], 1)
         # Only the append writes to a given place, which saves the cat. The piece goes in as its k,
         # with a q and a v of no heads.
         result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         storage = result.transpose(1, 2)
         for piece, rows, places in zip(pieces, tables, slots.split(lengths), strict=True):
             x, norm = self.operand(piece)
-            none, cache = x[:, :, :0], rk.Cache(storage, storage[:, :0], places, layout="dense")
-            rk.rope_append(none, x, none, rows, None, cache, None, norm, **self.turn.options)
+            none, cache = x[:, :, :0], (storage, storage[:, :0], places, DENSE)
+            rope((none, NO_NORM), (x, norm), rows, turn, none, *cache)
         return result
 
     def compute(self) -> Tensor:
         other, table = self.partner(), self.shared.table()
-        if len(self.pieces()) > 1:
+        if type(self.source) is Joined and len(self.pieces()) > 1:
             slots = torch.arange(self.shape[1], device=self.device)
             if other is not None and len(other.pieces()) > 1:
                 other.become(other.rotate_pieces(table, slots))
             return self.rotate_pieces(table, slots)
-        q, k = self.rotate(self.source, other, table)
+        second = NO_OPERAND if other is None else other.operand(other.source)
+        q, k = rope(self.operand(self.source), second, table, self.turn.options)
         if other is not None:
             other.become(other.laid_out(k))
         return self.laid_out(q)

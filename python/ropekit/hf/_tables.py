@@ -24,8 +24,9 @@ _WATCHED = {"cuda"}
 _has_mark = torch._C._is_cow_tensor
 # Of the storage. `data_ptr` would clear the mark.
 _address = torch._C._data_address  # type: ignore[attr-defined]
+_identity = object.__hash__  # `id` is audited
 _modes = torch._C._len_torch_dispatch_stack
-_capturing = torch.cuda.is_current_stream_capturing
+_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 
 
 class Columns(NamedTuple):
@@ -134,7 +135,7 @@ def share(layout: Layout, cos: Tensor, sin: Tensor) -> Shared | str:
     if cos.is_neg() or sin.is_neg() or (dtype.is_complex and (cos.is_conj() or sin.is_conj())):
         cos, sin = cos.resolve_conj().resolve_neg(), sin.resolve_conj().resolve_neg()
     owner = cos if cos._base is None else cos._base
-    key, mode = (owner._cdata, id(layout)), _recorder() if _modes() else None
+    key, mode = (owner._cdata, _identity(layout)), _recorder() if _modes() else None
     state = (
         _address(cos), cos.storage_offset(), cos.stride(), cos.shape, dtype,
         _address(sin), sin.storage_offset(), sin.stride(), gradients,

@@ -52,6 +52,21 @@ def unroll(tree: ast.FunctionDef) -> None:
                 node.value = ast.copy_location(ast.Tuple(items, ast.Load()), item)
 
 
+def slice_layers(loop: ast.For) -> None:
+    """Spares `for ... in layers[:n]` a new ModuleList, which torch is slow to fill."""
+    holder: Any = loop
+    match loop.iter:
+        case ast.Call(ast.Name(id="enumerate"), [_], []):
+            holder = loop.iter
+    match loop.iter if holder is loop else holder.args[0]:
+        case ast.Subscript(layers, ast.Slice(None, ast.expr() as end, None)) as place:
+            new = call("sliced", place, layers, end)
+            if holder is loop:
+                loop.iter = new
+            else:
+                holder.args = [new]
+
+
 def _store(statement: ast.stmt) -> tuple[str, ast.expr, ast.expr, list[ast.expr]] | None:
     """For a statement that stores k or v: its helper, the storage, the value and the place."""
     match statement:
@@ -253,7 +268,7 @@ class Transform:
                 is_exposed = node in self.exposed and variable in self.lazy
                 return call("exposed", node, node) if is_exposed else node
             case ast.Call(ast.Name(id=helper)) if helper.startswith(PREFIX):
-                pass
+                self._arguments(node, 0)
             case ast.IfExp():
                 node.test = self._strict(node.test)
                 node.body, node.orelse = self._lazy(node.body), self._lazy(node.orelse)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ropekit import _native
+from ropekit._torch.arguments import NormOptions
 from ropekit.hf._proof.guards import Mismatch, Trace
 from ropekit.hf._proof.symbols import DTYPES, Symbol
 from ropekit.hf._proof.terms import Term
@@ -24,21 +25,21 @@ class NormForm(NamedTuple):
     x: int
     weight: int | None
     gate: int | None
-    eps: float
-    flags: dict[str, bool]  # those of `Norm` that are set
-    extras: dict[str, Any]  # the options that only `rms_norm` has
+    options: NormOptions
+    flags: int  # the same, as the pass takes them
     dtype: torch.dtype  # of the result: under autocast an fp32 weight may widen it
     packed: bool
     is_special: bool  # gated or grouped, so that it joins no other step
 
     def __str__(self) -> str:
-        x = "x * silu(z)" if self.extras.get("gate_first") else "x"
+        options = self.options
+        x = "x * silu(z)" if options.gate_first else "x"
         text = f"{x} / rms"
         if self.weight is not None:
-            text = f"{'round' * ('round_before_weight' in self.flags)}({text}) * "
-            text += "(1 + w)" if "unit_offset" in self.flags else "w"
+            text = f"{'round' * options.round_before_weight}({text}) * "
+            text += "(1 + w)" if options.unit_offset else "w"
         text += " * silu(z)" if self.gate is not None and x == "x" else ""
-        return text + (", in groups" if "group_size" in self.extras else "")
+        return text + (", in groups" if options.group_size else "")
 
 
 def check_tensors(trace: Trace, indices: Iterable[int]) -> None:
@@ -130,7 +131,8 @@ def match_norm(trace: Trace, result: Any) -> NormForm:
     if type(result) is not Symbol or result.dtype not in DTYPES:
         raise Mismatch(_NO)
     (_, term), *others = trace.graph.terms(result.ids)
-    reader, flags = _Reader(trace, result.ids.size), {}
+    reader = _Reader(trace, result.ids.size)
+    flags = dict.fromkeys(("divide", "round_before_weight", "unit_offset"), False)
     term, gate = reader.gated(reader.bare(term, "result"))
     term, weight = reader.bare(term, "before gate"), None
     if not reader.factor(term, "rsqrt") and (found := reader.factor(term, "input", "add")):
@@ -176,4 +178,6 @@ def match_norm(trace: Trace, result: Any) -> NormForm:
         raise Mismatch("its gate has another dtype")
     check_tensors(trace, (each for each in (x, weight, gate) if each is not None))
     is_special = gate is not None or bool(extras)
-    return NormForm(x, weight, gate, eps, flags, extras, dtype, result.packed, is_special)
+    bits = sum(_native.NORM_FLAGS[name] for name, is_set in flags.items() if is_set)
+    options = NormOptions(eps, **flags, **extras)
+    return NormForm(x, weight, gate, options, bits, dtype, result.packed, is_special)

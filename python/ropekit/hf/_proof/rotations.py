@@ -24,7 +24,7 @@ _PAIRINGS = "half", "interleaved", "interleaved_to_half", "half_to_interleaved"
 class Turn:
     """How one tensor is rotated. Two with the same turn and table can share a call."""
 
-    options: dict[str, Any] = dataclasses.field(hash=False)  # those of `rope`
+    options: tuple[Any, ...]  # those of `RopeOptions` that follow the norms'
     dtype: torch.dtype  # of the result: under autocast an fp32 table may widen it
     # The tensor's axes as [batch, tokens, heads, width], once it has been given four.
     order: tuple[int, ...]
@@ -38,7 +38,7 @@ class RotationForm(NamedTuple):
     is_tuple: bool
 
     def __str__(self) -> str:
-        return f"{self.results[0][3].options['pairing']} pairs".replace("_", " ")
+        return f"{self.results[0][3].options[1]} pairs".replace("_", " ")
 
 
 @functools.cache
@@ -175,8 +175,7 @@ def _match(trace: Trace, result: Symbol, x: int) -> tuple[int, int, int, Turn, L
         _columns(trace, *each[1:], axes) for each in (c, c_twin, s, s_twin)
     )
     layout = Layout(cos, sin, cos_twin, sin_twin, negated, None if stepwise else cast)
-    options = {"pairing": pairing, "offset": int(rotated[0]), "inverse": s[0] < 0}
-    options["rounding"] = "stepwise" if stepwise else "fp32"
+    options = None, pairing, int(rotated[0]), "stepwise" if stepwise else "fp32", "error", s[0] < 0
     turn = Turn(options, dtype, order, result.packed)
     return x, c[1], s[1], _interned(turn, Turn), _interned(layout, Layout)
 

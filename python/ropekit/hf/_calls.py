@@ -28,7 +28,7 @@ DENSE, PAGED = (AppendOptions(*NO_NORM[1:], layout) for layout in ("dense", "pag
 
 _named: Any = tuple.__new__  # a named tuple's `_make`, without its Python frame
 # `Function.apply` itself only adds what functorch needs, under which the model's own code runs.
-_record_norm, _record_rope = (super(Function, each).apply for each in (RmsNorm, Rope))  # type: ignore[attr-defined]
+_record_norm, _record_rope = (super(Function, each).apply for each in (RmsNorm, Rope))  # type: ignore[misc]
 
 
 def rms_norm(options: NormOptions, x: Tensor, residual: Any, weight: Any, gate: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
+from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any, TypeAlias
 from weakref import ref
@@ -50,8 +51,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def current(*_: Any) -> Held:
-    return _thread.held
+current: Callable[[], Held] = functools.partial(getattr, _thread, "held")
 
 
 def begin(*owners: Any) -> Held:

@@ -76,7 +76,7 @@ class Version:
         if rewrite.code is not None:
             self.function = self._bind(functions, _lazy.begin, _steps.finish)
             if all(map(_source.is_transparent, functions[:-1])):
-                self.lazy = self._bind(functions, _lazy.current, lambda value: value)
+                self.lazy = self._bind(functions, lambda *_: _lazy.current(), lambda value: value)
 
     def _bind(self, functions: list[FunctionType], start: Any, finish: Any) -> FunctionType:
         assert self.rewrite.code is not None

@@ -49,7 +49,7 @@ def add(held: Held, site: Add, x: Any, y: Any) -> Any:
         shape, dtype = x.shape, x.dtype
         # With unlike strides the results might not be laid out as torch's, and a view would fail.
         if (dtype is y.dtype and shape == y.shape) and (
-            x.stride() == y.stride() or (x.is_contiguous() and y.is_contiguous())
+            (x.is_contiguous() and y.is_contiguous()) or x.stride() == y.stride()
         ):
             lazy = Sum()
             lazy.source, lazy.site, lazy.value = (x, y), site, None
@@ -76,7 +76,7 @@ def normalise(form: NormForm, x: Any, weight: Any, gate: Any = None) -> Tensor:
         if (held := current()) and held[-1]() is x:
             held.pop()
     else:
-        x = force(x)
+        x = x.get() if type(x) in LAZY else x
         x = x if x.dtype is form.dtype else x.to(form.dtype)
         gate = None if gate is None else force(gate).to(form.dtype)
         result = rms_norm(form.options, x, None, weight, gate)

@@ -170,6 +170,7 @@ struct GenericParams {
   GenericOperand operands[kMaxOperands];  // one for each blockIdx.y
   ErrorFlag* error = nullptr;
   Pass pass;
+  bool releases = true;  // as in TokenRange
 };
 
 // The blocks of a gradient loop over tokens, and leave their share of a weight's gradient in the

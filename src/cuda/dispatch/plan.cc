@@ -37,6 +37,7 @@ class Planner {
 
   bool plan() {
     plan_.variant = &variant_;
+    plan_.tokens.releases = !pass_.slots.used;
     switch (variant_.kernel) {
       case Kernel::kQkv:
       case Kernel::kQkvBackward:
@@ -75,7 +76,6 @@ class Planner {
     tokens.total = problem_.tokens();
     if (tokens.total * bytes > tuning::kLargeBytes)
       tokens.ahead = ceil_div(tuning::kAheadBytes, bytes);
-    tokens.releases = !pass_.slots.used;
     plan_.launch.overlaps = tokens.total * bytes > tuning::kOverlapBytes;
     return true;
   }

@@ -85,7 +85,7 @@ RowNormParams row_norm_params(const Problem& problem, const Plan& plan) {
 }
 
 GenericParams generic_params(const Problem& problem, const Plan& plan, ErrorFlag* error) {
-  GenericParams params = {.error = error, .pass = problem.pass()};
+  GenericParams params = {.error = error, .pass = problem.pass(), .releases = plan.tokens.releases};
   for (int i = 0; i < params.pass.operand_count; ++i) {
     const HeadLayout& layout = plan.layouts[i];
     params.operands[i] = {layout, problem.settings[i], FastDivmod::of(layout.vectors),

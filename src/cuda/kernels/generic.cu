@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(C::kMaxThreads)
     generic_kernel(const __grid_constant__ GenericParams params) {
   using T = typename C::T;
   const Extras& extras = params.pass.extras;
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(params.releases);
   for (int64_t index = blockIdx.x; index < GenericRow<T>::count(params); index += gridDim.x) {
     const GenericRow<T> row(params, index);
     if (!row.is_written()) continue;

@@ -127,6 +127,16 @@ TEST(Select, GivesEnginesCachesLeanKernels) {
   }
 }
 
+TEST(Select, ReleasesNothingEarlyInAnAppend) {
+  const Pass usual = append(8, DType::kBFloat16, DType::kBFloat16);
+  Pass strided = usual;
+  strided.operands[0].in.channel = 2;
+  ASSERT_EQ(forward(strided).variant->kernel, Kernel::kGeneric);
+  EXPECT_FALSE(forward(usual).tokens.releases);
+  EXPECT_FALSE(forward(strided).tokens.releases);
+  EXPECT_TRUE(forward(q_and_k(8, 32, 128)).tokens.releases);
+}
+
 TEST(Select, GivesAFloat32ResidualToTheRowKernels) {
   for (const int width : {128, 768, 2560, 16'384}) {
     Pass pass = hidden_state(4096, width);

@@ -16,6 +16,7 @@ import numpy as np
 
 from ropekit import _native
 from ropekit._arguments import Activation, Array, Norm
+from ropekit._table import dtype_spelling
 
 
 class _Torch:
@@ -105,7 +106,7 @@ class _NumPy(_CuPy):
         if not hasattr(value, "detach"):
             return np.asarray(value)  # a subclass counts as its memory
         bits = value.detach().view(getattr(sys.modules["torch"], f"int{8 * value.itemsize}"))
-        return bits.numpy().view(str(value.dtype).removeprefix("torch."))
+        return bits.numpy().view(dtype_spelling(value.dtype))
 
     def product(self, h: Array, weight: Array, bias: Array | None) -> Array:
         if h.dtype == np.float32:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ropekit import _native
+from ropekit._table import dtype_spelling
 
 
 def _example(value: Any) -> Any:
@@ -24,7 +25,7 @@ def check(native: Callable[..., Any], *arguments: Any, inplace: bool) -> None:
         if not isinstance(x, Tensor):
             return _example(x)
         storage = storages.setdefault(x.untyped_storage(), len(storages))
-        offset, dtype = _example(x.storage_offset()), str(x.dtype).removeprefix("torch.")
+        offset, dtype = _example(x.storage_offset()), dtype_spelling(x.dtype)
         shape, strides = ([_example(n) for n in each] for each in (x.shape, x.stride()))
         return _native.Outline(storage, offset * x.itemsize, dtype, shape, strides)
 

@@ -158,7 +158,7 @@ def _counts_from_0(value: ir.Value, facts: Facts) -> bool:
         return numbers == list(range(len(numbers)))
     shaped = producer(value, "Reshape", "Unsqueeze")
     steps = shaped and producer(shaped.inputs[0], "Range")
-    return steps is not None and [*map(facts.integers, steps.inputs[::2])] == [[0], [1]]
+    return steps is not None and facts.counts_from_0(steps)
 
 
 def _spread(indices: ir.Value, facts: Facts) -> ir.Value | None:

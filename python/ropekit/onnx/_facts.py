@@ -90,6 +90,10 @@ class Facts:
             return None
         return list(contents.ravel())
 
+    def counts_from_0(self, steps: ir.Node) -> bool:
+        """Whether a Range starts at 0 and goes up by 1."""
+        return [*map(self.integers, steps.inputs[::2])] == [[0], [1]]
+
     def argument(self, node: ir.Node, index: int, name: str) -> list[int] | None:
         """What is the attribute `name` in older opsets, and input `index` in newer ones."""
         if name in node.attributes:
@@ -188,7 +192,7 @@ class Facts:
             case "Tile", [Fact(dims=tuple() as dims), Fact(contents=np.ndarray() as times)]:
                 return tuple(plain(d * n) for d, n in zip(dims, times, strict=True))
             case "Range", [_, Fact(contents=np.ndarray() as limit), _]:
-                from_0 = [*map(self.integers, node.inputs[::2])] == [[0], [1]]
+                from_0 = self.counts_from_0(node)
                 return (limit.item(),) if from_0 and sympy.S(limit.item()).is_nonnegative else None
             case "Concat", [Fact(dims=tuple()), *_] if all(f.dims for f in facts):
                 axis = attribute(node, "axis") % len(self.dims(node.inputs[0]))

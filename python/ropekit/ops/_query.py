@@ -11,6 +11,7 @@ import numpy as np
 
 from ropekit import _native
 from ropekit._arguments import Array
+from ropekit._table import dtype_spelling
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def describe(value: Any, constant: bool = False) -> tuple[str, list[int] | None,
         return None
     if not hasattr(value, "dtype"):
         raise TypeError(f"an input must be an array, a Spec or None, got {type(value).__name__}")
-    dtype = getattr(value.dtype, "__name__", str(value.dtype)).removeprefix("torch.")
+    dtype = dtype_spelling(value.dtype)
     shape = value.shape
     if shape is not None:
         shape = [int(size) if isinstance(size, int | np.integer) else -1 for size in shape]

@@ -12,8 +12,6 @@ constexpr int kMaxGridY = 65535;
 constexpr int kLeastClusterBlocks = 2;  // st.async is invalid in a cluster of one
 constexpr int kMostClusterBlocks = 8;
 
-int narrowed(int64_t count) { return static_cast<int>(count); }
-
 // An output that starts at its input is its input, and then plain channels are already in place.
 int channels_read(const Pass& pass, const Operand& operand) {
   const bool all =

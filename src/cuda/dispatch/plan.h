@@ -23,6 +23,9 @@ struct Plan {
   int32_t stages_start = 0;
 };
 
+// Of a count that is known to fit.
+inline int narrowed(int64_t count) { return static_cast<int>(count); }
+
 // Rows of `count` terms, as sum_by_four() reads them.
 SmemRows smem_rows(int count);
 

@@ -16,8 +16,6 @@ using P = ProjectParams;
 
 constexpr int kMailboxBytes = 16;
 
-int narrowed(int64_t count) { return static_cast<int>(count); }
-
 bool is_aligned(const Projection& projection) {
   const auto allows = [&](const View& view) { return alignment_of(view) == 8; };
   return projection.hidden % 8 == 0 && allows(projection.x) && allows(projection.norm.weight) &&

@@ -1,6 +1,5 @@
 """The benchmarks compare like with like. No test here depends on how long anything takes."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from benchmarks.common import harness, in_model
 from benchmarks.common.report import Report
 from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting
-from benchmarks.interfaces import wall_time
+from benchmarks.interfaces import cases
 from benchmarks.interfaces.calls import INTERFACES
 from benchmarks.kernels import compare, project
 from benchmarks.kernels.sweep_cases import SERVING, WORKLOADS
@@ -70,7 +69,7 @@ def test_every_interface_passes_its_own_checks(interface, monkeypatch):
     monkeypatch.setattr(
         pytorch, "compile_once", lambda f, *_: torch.compile(f, backend="aot_eager")
     )
-    workloads = (replace(case, dtype=torch.float32) for case in wall_time.CASES.values())
+    workloads = (cases.on("cpu", case) for case in cases.CASES.values())
     calls = [INTERFACES[interface](workload.build(3, "cpu")) for workload in workloads]
     assert sum("ropekit" in each for each in calls) >= 4
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.dlpack import from_dlpack
 
 from benchmarks.common.harness import Call
 from benchmarks.common.timing import OURS
@@ -27,6 +29,7 @@ from benchmarks.workloads import (
     assert_near,
     verify,
 )
+from benchmarks.workloads.layer import PLAIN
 
 Calls: TypeAlias = dict[str, Call]
 
@@ -38,16 +41,28 @@ def from_c(buffers: Buffers) -> Calls:
     return checked(buffers, {OURS: c_api.ropekit})
 
 
-def _as_numpy(value: Any) -> Any:
+def _has_peers(buffers: Buffers) -> bool:
+    """They are not written for the engines' caches, or an fp32 residual."""
+    if isinstance(buffers, HiddenBuffers):
+        return not buffers.hidden.fp32_residual
+    return not isinstance(buffers, LayerBuffers) or buffers.layer.serving == PLAIN
+
+
+def _as_arrays(value: Any) -> Any:
+    """With NumPy's arrays in place of tensors, or CuPy's on a GPU."""
     if isinstance(value, Tensor):
-        return value.numpy()
+        return value.numpy() if value.is_cpu else importlib.import_module("cupy").asarray(value)
     if isinstance(value, list):
-        return list(map(_as_numpy, value))
-    if not dataclasses.is_dataclass(value) or not type(value).__module__.startswith("ropekit"):
+        return list(map(_as_arrays, value))
+    if isinstance(value, Buffers):
+        names = list(vars(value))
+    elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("ropekit"):
+        names = [field.name for field in dataclasses.fields(value)]
+    else:
         return value
     result = copy.copy(value)
-    for field in dataclasses.fields(value):
-        setattr(result, field.name, _as_numpy(getattr(value, field.name)))
+    for name in names:
+        setattr(result, name, _as_arrays(getattr(value, name)))
     return result
 
 
@@ -78,17 +93,22 @@ def _numpy_layer(arrays: LayerBuffers, cos: Any, sin: Any) -> Any:
     return results[0]
 
 
-def from_numpy(buffers: Buffers) -> Calls:
-    if buffers.device != "cpu":
+def from_arrays(buffers: Buffers) -> Calls:
+    """NumPy is the peer for the plain norm and pass. Neither library has an fp8 of its own."""
+    if isinstance(buffers, LayerBuffers) and buffers.layer.serving.fp8_q:
         return {}
-    arrays: Any = copy.copy(buffers)
-    vars(arrays).update({name: _as_numpy(value) for name, value in vars(buffers).items()})
-    calls: Calls = {OURS: arrays.bind(), "NumPy": partial(_numpy_hidden, arrays)}
-    if isinstance(buffers, LayerBuffers):
-        cos, sin = (x.numpy()[:, None, None] for x in buffers.table_rows())
-        calls["NumPy"] = partial(_numpy_layer, arrays, cos, np.concatenate([-sin, sin], -2))
+    if buffers.device != "cpu" and not importlib.util.find_spec("cupy"):
+        return {}
+    arrays = _as_arrays(buffers)
+    calls: Calls = {OURS: arrays.bind()}
+    if buffers.device == "cpu" and _has_peers(buffers):
+        if isinstance(buffers, LayerBuffers):
+            cos, sin = (x.numpy()[:, None, None] for x in buffers.table_rows())
+            calls["NumPy"] = partial(_numpy_layer, arrays, cos, np.concatenate([-sin, sin], -2))
+        elif isinstance(buffers, HiddenBuffers) and buffers.gate is None:
+            calls["NumPy"] = partial(_numpy_hidden, arrays)
     for name, call in calls.items():
-        verify(buffers, partial(lambda f: tree_map(torch.from_numpy, f()), call), name == OURS)
+        verify(buffers, partial(lambda f: tree_map(from_dlpack, f()), call), name == OURS)
     return calls
 
 
@@ -112,7 +132,8 @@ def _compiled(buffers: Buffers) -> dict[str, Contender]:
 
 
 def _inference(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
-    return checked(buffers, contenders(buffers))
+    found = contenders(buffers)
+    return checked(buffers, found if _has_peers(buffers) else {OURS: found[OURS]})
 
 
 def _step(forward: Any, leaves: list[Tensor], upstream: list[Tensor]) -> tuple[Tensor, ...]:
@@ -121,9 +142,10 @@ def _step(forward: Any, leaves: list[Tensor], upstream: list[Tensor]) -> tuple[T
 
 def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
     """Forward and backward, with the gradients of the weights."""
-    if isinstance(buffers, HiddenBuffers):
-        leaves = [x for x in (buffers.x, buffers.residual, buffers.weight) if x is not None]
-    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace:
+    if isinstance(buffers, HiddenBuffers) and _has_peers(buffers):
+        inputs = buffers.x, buffers.residual, buffers.gate, buffers.weight
+        leaves = [x for x in inputs if x is not None]
+    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace or buffers.layer.cache:
         return {}
     else:
         leaves = [*buffers.inputs, *(norm.weight for norm in buffers.norms if norm)]
@@ -149,7 +171,7 @@ def from_onnx_runtime(buffers: Buffers) -> Calls:
 
 INTERFACES: dict[str, Callable[[Buffers], Calls]] = {
     "C API": from_c,
-    "NumPy": from_numpy,
+    "NumPy or CuPy": from_arrays,
     "torch eager": partial(_inference, _eager),
     "torch eager, with backward": partial(_training, _eager),
     "torch.compile": partial(_inference, _compiled),

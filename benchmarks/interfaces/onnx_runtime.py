@@ -56,13 +56,15 @@ def _layer(buffers: LayerBuffers) -> Graph:
 
 
 def calls(buffers: Buffers) -> dict[str, Call]:
-    """Each run waits for the device. ONNX has no cache append, and nothing in place."""
+    """Each run waits for the device. ONNX has no paged cache or gate, and nothing in place."""
     setting = Setting(buffers.device)
     if setting.provider not in onnxruntime.get_available_providers():
         return {}
     if isinstance(buffers, HiddenBuffers):
+        if buffers.hidden.gate or buffers.hidden.fp32_residual:
+            return {}
         (nodes, tensors, outputs), shapes = _hidden(buffers), [buffers.x.shape] * 2
-    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace:
+    elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace or buffers.layer.cache:
         return {}
     else:
         (nodes, tensors, outputs), shapes = _layer(buffers), [x.shape for x in buffers.inputs]

@@ -2,7 +2,7 @@
 
 Times are wall times of calls from Python with no CUDA graph, in fp32 on one CPU thread or in fp16
 on a GPU. The floor is one eager `Tensor.add_` that reads and writes as many bytes as the
-forward pass.
+forward pass, weights aside.
 """
 
 from __future__ import annotations
@@ -10,25 +10,17 @@ from __future__ import annotations
 import argparse
 import re
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
+import ropekit as rk
 from benchmarks.common import harness, report
 from benchmarks.common.timing import FLOOR, Times
 from benchmarks.interfaces.calls import INTERFACES, Calls
-from benchmarks.workloads import Hidden, Layer
+from benchmarks.interfaces.cases import CASES, on
 
-CASES: dict[str, Layer | Hidden] = {
-    "append, in place": Layer(),
-    "rotate, in place": Layer(cache=None, norm=None),
-    "rotate": Layer(cache=None, norm=None, layout="dense", inplace=False),
-    "rope": Layer(cache=None, layout="dense", inplace=False),
-    "rms_norm": Hidden(),
-    "rms_norm, residual": Hidden(residual=True),
-}
-DTYPES = {"cpu": torch.float32, "cuda": torch.float16}
 TOKENS = {"cpu": (1, 512), "cuda": (1, 16_384)}
 ROUNDS, SECONDS = 3, 0.02
 
@@ -53,7 +45,7 @@ _prepared: dict[Task, Calls] = {}
 
 
 def prepare(task: Task) -> None:
-    workload = replace(CASES[task.workload], dtype=DTYPES[task.device])
+    workload = on(task.device, CASES[task.workload])
     calls = _prepared[task] = INTERFACES[task.interface](workload.build(task.tokens, task.device))
     if calls:
         zeros = torch.zeros(workload.token_bytes * task.tokens // 8, device=task.device)
@@ -65,6 +57,7 @@ def time(task: Task) -> Times:
     if task not in _prepared:
         prepare(task)
     calls = _prepared.pop(task)
+    rk.set_num_threads(1)  # for NumPy's arrays
     timer = harness.cpu_time if task.device == "cpu" else harness.eager_time
     rounds = [{name: timer([call], SECONDS) for name, call in calls.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(each[name] for each in rounds) for name in calls}

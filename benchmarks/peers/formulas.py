@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 from ropekit import Norm
 
@@ -138,6 +138,22 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
     total = x if residual is None else x + residual
     result = torch.nn.functional.rms_norm(total, weight.shape, weight, eps)
     return result if residual is None else (result, total)
+
+
+def project_residual(x: Tensor, weight: Tensor, residual: Tensor) -> Tensor:
+    return torch.addmm(residual, x, weight.T)
+
+
+def project_gate(x: Tensor, weight: Tensor, norm: Any) -> Tensor:
+    """`weight` is the gate's, and then the other."""
+    z, p = linear(rms_norm(x, norm.weight, norm.eps, None), weight).chunk(2, -1)
+    return silu(z) * p
+
+
+def project_append(x: Tensor, weight: Tensor, norm: Any, heads: list[int], *rest: Any) -> Tensor:
+    """`rest` is that of `rope_append`."""
+    products = linear(rms_norm(x, norm.weight, norm.eps, None), weight)
+    return rope_append(list(products.unflatten(-1, (sum(heads), -1)).split(heads, -2)), *rest)
 
 
 @dataclass

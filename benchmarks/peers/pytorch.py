@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.common.harness import Call
 from benchmarks.peers import formulas
-from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers
+from benchmarks.workloads import EPS, Buffers, HiddenBuffers, LayerBuffers, ProjectedBuffers
 from benchmarks.workloads.layer import BLOCK_SIZE
 from ropekit import Norm
 from testing.reference import REVERSED_PAIRING
@@ -80,7 +80,20 @@ def _hidden(buffers: HiddenBuffers) -> partial[Any]:
     return partial(formulas.normalise_backward, buffers.upstream, *saved, buffers.residual)
 
 
+def _projected(buffers: ProjectedBuffers) -> partial[Any]:
+    x, weight = buffers.x, buffers.weight
+    if buffers.residual is not None:
+        return partial(formulas.project_residual, x, weight, buffers.residual)
+    if buffers.layer is None:
+        return partial(formulas.project_gate, x, weight, buffers.norm)
+    heads = [heads for heads, _ in buffers.layer.layer.shapes]
+    rest = _layer(buffers.layer).args[1:]
+    return partial(formulas.project_append, x, weight, buffers.norm, heads, *rest)
+
+
 def _statement(buffers: Buffers) -> partial[Any]:
+    if isinstance(buffers, ProjectedBuffers):
+        return _projected(buffers)
     if isinstance(buffers, LayerBuffers):
         return _layer(buffers)
     assert isinstance(buffers, HiddenBuffers)

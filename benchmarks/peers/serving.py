@@ -39,7 +39,8 @@ def contender(
             return None
         if isinstance(buffers, HiddenBuffers):
             return None if buffers.hidden.unaligned or buffers.hidden.gate else on_hidden(buffers)
-        assert isinstance(buffers, LayerBuffers)
+        if not isinstance(buffers, LayerBuffers):
+            return None
         layer = buffers.layer
         # They work in place, which would leave out the copy of the channels that do not rotate.
         spared = not layer.inplace and (layer.rotated or layer.width) < layer.width

@@ -4,6 +4,7 @@ import ropekit.torch  # noqa: F401  (registers the gradients' operators)
 from benchmarks.workloads.buffers import EPS, Buffers, Rearranged, assert_near, verify
 from benchmarks.workloads.hidden import Hidden, HiddenBuffers
 from benchmarks.workloads.layer import Layer, LayerBuffers
+from benchmarks.workloads.projected import Projected, ProjectedBuffers
 
 __all__ = [
     "EPS",
@@ -12,6 +13,8 @@ __all__ = [
     "HiddenBuffers",
     "Layer",
     "LayerBuffers",
+    "Projected",
+    "ProjectedBuffers",
     "Rearranged",
     "assert_near",
     "verify",

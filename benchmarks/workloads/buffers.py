@@ -37,6 +37,7 @@ class Buffers(ABC):
     """One layer's tensors. `fresh` are those that a matrix product would just have written."""
 
     fresh: list[Tensor]
+    exact = True  # whether ropekit's result has the bits of `expected`
 
     def __init__(self, tokens: int, device: str, backward: bool) -> None:
         self.tokens, self.device, self.backward = tokens, device, backward
@@ -100,7 +101,7 @@ def verify(buffers: Buffers, call: Any, exact: bool) -> None:
     buffers.clear()
     expected, result = buffers.expected(), call()
     for actual, wanted in zip(buffers.sampled(result), expected, strict=True):
-        if exact:
+        if exact and buffers.exact:
             assert_same_bits(actual, wanted)
         else:
             atol, rtol = FP8_TOLERANCE if actual.dtype == torch.float8_e4m3fn else TOLERANCE

@@ -102,6 +102,28 @@ def test_the_result_is_the_same(device, kind):
     assert not report.left + report.fallbacks
 
 
+class NormalisesInAProperty(Block):
+    @property
+    def scale(self):
+        return self.norm(self.norm.weight)
+
+    def forward(self, x, cos, sin):
+        x = x.clone()
+        q = apply_rotary(self.norm(x), cos, sin)
+        scale = self.scale
+        x.zero_()
+        return q * scale
+
+
+def test_a_property_loses_no_result_that_is_held_back(device):
+    stock = families.randomise(NormalisesInAProperty()).to(device)
+    model = copy.deepcopy(stock)
+    rk.hf.patch(model)
+    angles = torch.randn(5, 1, 8, device=device).repeat(1, 1, 2)
+    inputs = torch.randn(2, 5, 3, 16, device=device), angles.cos(), angles.sin()
+    assert_close(model(*inputs), stock(*inputs), **CLOSE)
+
+
 class LogsWithoutGradients(Block):
     def forward(self, x, cos, sin):
         q = self.norm(x).transpose(0, 2)

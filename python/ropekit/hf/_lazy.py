@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType
@@ -26,6 +27,7 @@ Held: TypeAlias = "list[ref[Lazy]]"
 # the model's own code runs.
 AT_ONCE: Held = []
 OWN_CODE: Held = []
+HELD = "_ropekit_held"  # the variable in which rewritten code has its `Held`
 SAME, SWAPPED = (0, 1, 2, 3), (0, 2, 1, 3)
 
 _C = torch._C
@@ -66,8 +68,21 @@ def begin(*owners: Any) -> Held:
     elif _checkpoint.has_foreign_mode():
         return OWN_CODE
     held = _thread.held
-    held.clear()  # a caller has settled, so all that can be left is from a call that raised
+    if held and _interrupts(held):
+        return OWN_CODE
+    held.clear()  # all that can be left is from a call that raised
     return held
+
+
+def _interrupts(held: Held) -> bool:
+    """Whether a caller still holds values back. A property runs without its having settled."""
+    frame: Any = sys._getframe(2)
+    if all((lazy := each()) is None or lazy.value is not None for each in held):
+        return False
+    while frame := frame.f_back:
+        if HELD in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            return True
+    return False
 
 
 def force(value: Any) -> Any:

@@ -81,9 +81,8 @@ class Operation(Site):
 
     def __call__(self, held: Held, callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if held is OWN_CODE:
-            return self._decline(
-                "a mode or a transform is watching", held, callee, arguments, keywords
-            )
+            reason = "a mode or a transform is watching, or a property called it"
+            return self._decline(reason, held, callee, arguments, keywords)
         tensors: Any = None
         if self.proofs:
             guard, form = self.proofs[0]

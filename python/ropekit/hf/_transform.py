@@ -17,6 +17,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from ropekit.hf._lazy import HELD
 from ropekit.hf._survey import COMPREHENSIONS, METADATA, OPAQUE, VIEWS, exposed, walk
 
 PREFIX = "_ropekit_"
@@ -150,7 +151,7 @@ class Transform:
 
     def _begin(self, place: ast.AST, helper: str) -> ast.stmt:
         held = call(helper, place, *(ast.Name(each, ast.Load()) for each in self.owners))
-        return ast.copy_location(ast.Assign([ast.Name(PREFIX + "held", ast.Store())], held), place)
+        return ast.copy_location(ast.Assign([ast.Name(HELD, ast.Store())], held), place)
 
     def _bindings(self, node: ast.AST) -> list[tuple[list[str], ast.expr]]:
         """The values that an assignment gives to variables of this function alone."""

@@ -41,22 +41,24 @@ class Task:
         return report.size_name(self.tokens)
 
 
-_prepared: dict[Task, Calls] = {}
-
-
-def prepare(task: Task) -> None:
+def prepare(task: Task) -> Calls:
     workload = on(task.device, CASES[task.workload])
-    calls = _prepared[task] = INTERFACES[task.interface](workload.build(task.tokens, task.device))
+    calls = INTERFACES[task.interface](workload.build(task.tokens, task.device))
     if calls:
         zeros = torch.zeros(workload.token_bytes * task.tokens // 8, device=task.device)
         calls[FLOOR] = partial(zeros.add_, zeros)
+    return calls
+
+
+def compile_ahead(task: Task) -> None:
+    """The buffers of all tasks would not fit in memory together, so only the code is kept."""
+    if "compile" in task.interface:
+        prepare(task)
 
 
 def time(task: Task) -> Times:
     """The calls take turns, which spreads any drift of the host's speed over all of them."""
-    if task not in _prepared:
-        prepare(task)
-    calls = _prepared.pop(task)
+    calls = prepare(task)
     rk.set_num_threads(1)  # for NumPy's arrays
     timer = harness.cpu_time if task.device == "cpu" else harness.eager_time
     rounds = [{name: timer([call], SECONDS) for name, call in calls.items()} for _ in range(ROUNDS)]
@@ -76,6 +78,6 @@ def main() -> None:
         for tokens in options.tokens or TOKENS[options.device]
     ]
     tasks = [task for task in tasks if re.search(options.only, task.case)]
-    results = report.collect(prepare, time, tasks, options)
+    results = report.collect(compile_ahead, time, tasks, options)
     results.print_ratios(with_peers=True)
     results.exit()

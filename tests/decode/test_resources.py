@@ -79,6 +79,22 @@ def test_no_weight_is_kept_alive(pair):
     assert weight() is None
 
 
+def test_a_graph_outlives_the_cublas_workspaces(cuda):
+    """torch.compile clears them whenever it records a graph. A long sum uses one."""
+    pair = Pair(build("llama", intermediate_size=16_384).bfloat16(), cuda)
+    inputs = prompt(cuda, [4] * 17)
+    torch._C._cuda_clearCublasWorkspaces()
+    for _ in range(2):
+        rk.hf.patch(pair.model)
+        gc.collect()
+        expected = generate(pair.model, inputs)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    others = [torch.ones(8 << 20, device=cuda) for _ in range(8)]
+    assert_same(generate(pair.model, inputs), expected)
+    assert all(each.eq(1).all() for each in others)
+
+
 def test_copies_run_their_own_weights(pair):
     pair.check()
     for twin in copy.deepcopy(pair.model), pickle.loads(pickle.dumps(pair.model)):

@@ -19,8 +19,9 @@ from torch import Tensor
 
 Outputs = dict[str, Tensor]
 _NON_BLOCKING, _RELAXED = 1, 2
-# Streams are never destroyed, since torch keeps a cuBLAS workspace for each that it has seen.
-_idle_streams: dict[int, list[Any]] = collections.defaultdict(list)
+# Each stream with its memory pool. torch keeps a cuBLAS workspace for a stream, in the pool of its
+# first capture, and may give it back at any time. A later graph needs that memory to stay.
+_idle: dict[int, list[tuple[Any, Any]]] = collections.defaultdict(list)
 
 
 @functools.cache
@@ -33,9 +34,13 @@ def _call(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"{name} gave CUDA error {status}")
 
 
-def _release(index: int, stream: Any, pool: Any) -> None:
-    torch._C._cuda_releasePool(index, pool)
-    _idle_streams[index].append(stream)
+def _new_stream(device: torch.device) -> tuple[Any, Any]:
+    """torch's own streams come from a small set that all its users share."""
+    handle, pool = c_void_p(), torch.cuda.graph_pool_handle()
+    _call("cuStreamCreate", byref(handle), _NON_BLOCKING)
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)  # creates the pool
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    return torch.cuda.ExternalStream(handle.value, device), pool
 
 
 class Lane:
@@ -56,17 +61,13 @@ class CudaLane(Lane):
     """Its graphs share their memory, so a launch overwrites the outputs of the one before."""
 
     def __init__(self, device: torch.device) -> None:
-        self.index, self.pool = device.index, torch.cuda.graph_pool_handle()
+        self.index, idle = device.index, _idle[device.index]
         try:
-            self.stream = _idle_streams[self.index].pop()
-        except IndexError:  # torch's own streams come from a small pool that all its users share
-            handle = c_void_p()
-            _call("cuStreamCreate", byref(handle), _NON_BLOCKING)
-            self.stream = torch.cuda.ExternalStream(handle.value, device)
+            self.stream, self.pool = idle.pop()
+        except IndexError:
+            self.stream, self.pool = _new_stream(device)
         self.handle, self.event = c_void_p(self.stream.cuda_stream), torch.cuda.Event()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self.index, self.pool)  # creates the pool
-        torch._C._cuda_endAllocateToPool(self.index, self.pool)
-        weakref.finalize(self, _release, self.index, self.stream, self.pool).atexit = False
+        weakref.finalize(self, idle.append, (self.stream, self.pool)).atexit = False
 
     def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         graph, executable = c_void_p(), c_void_p()

@@ -53,10 +53,7 @@ class Product {
 #pragma unroll 1
     for (int batch = 0; batch < params_.sum_batches; ++batch) {
       if (has_norm) sums_.load(batch);
-      if (batch + 1 == params_.sum_batches) {
-        if (params_.release_column < 0) ptx::launch_dependents();
-        pipeline_.fill();
-      }
+      if (batch + 1 == params_.sum_batches) pipeline_.fill();
       if (has_norm) sums_.add(batch);
     }
     if (!has_norm) return;

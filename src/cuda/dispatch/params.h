@@ -242,8 +242,7 @@ struct ProjectParams {
   int32_t tokens_start = 0;
   bool resident = false;
   int32_t prefetch_row_bytes = 0;  // of the first group, before the wait
-  // Of the last group, from which the next kernel may start. If negative, it may start at once.
-  int32_t release_column = 0;
+  int32_t release_column = 0;      // of the last group, from which the next kernel may start
 
   Settings settings;  // of x's norm
   FastDivmod segments;

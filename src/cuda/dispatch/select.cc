@@ -41,16 +41,17 @@ bool is_compiled_for(const Variant& variant, const Problem& problem) {
   return !sums_moved && (variant.reduce == Reduce::kSmem || problem.heads_are_segments);
 }
 
-// Whether threads of two fragments would keep the device busy, and be more than half full.
-bool fills_two_fragments(const Variant& variant, const Problem& problem, const DeviceInfo& device) {
+// Whether threads of several fragments would keep the device busy, and be more than half full.
+bool fills_fragments(const Variant& variant, const Problem& problem, const DeviceInfo& device) {
   int64_t channels = 0;
   for (const Operand& operand : problem.operands())
     channels += int64_t{operand.heads} * operand.width;
   const int wanted =
       (problem.options & kNorm) != 0 ? tuning::kNormThreads : tuning::kRotationThreads;
   const int64_t threads = int64_t{wanted} * device.multiprocessors;
-  if (problem.tokens() * channels < threads * 4 * problem.full_vec()) return false;
-  const int thread_heads = 2 * problem.full_vec() / variant.vec;
+  const int vecs = 2 * variant.fragments;
+  if (problem.tokens() * channels < threads * vecs * problem.full_vec()) return false;
+  const int thread_heads = variant.fragments * problem.full_vec() / variant.vec;
   int64_t room = 0;
   for (const Operand& operand : problem.operands())
     room += round_up(operand.heads, thread_heads) * operand.width;
@@ -59,8 +60,11 @@ bool fills_two_fragments(const Variant& variant, const Problem& problem, const D
 
 // False if a variant further down the list does better.
 bool is_worthwhile(const Variant& variant, const Problem& problem, const DeviceInfo& device) {
-  if (variant.kernel == Kernel::kQkv || variant.kernel == Kernel::kQkvBackward)
-    return variant.fragments == 1 || fills_two_fragments(variant, problem, device);
+  if (variant.kernel == Kernel::kQkv || variant.kernel == Kernel::kQkvBackward) {
+    // An fp8 q moves so few bytes that a thread's set-up counts.
+    if (variant.fragments > 2 && !problem.settings[0].has(kQuantise)) return false;
+    return variant.fragments == 1 || fills_fragments(variant, problem, device);
+  }
   if (variant.kernel == Kernel::kGeneric || variant.kernel == Kernel::kGenericBackward) return true;
 
   const Operand& operand = problem.operands()[0];

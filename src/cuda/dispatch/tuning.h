@@ -10,7 +10,7 @@ inline constexpr int kBlockThreads = 128;
 inline constexpr int kMostPackedThreads = 256;
 
 // A qkv thread takes two fragments if that leaves this many threads on each SM. It saves set-up;
-// more than two lose that again in the last wave of blocks.
+// more than two lose that again in the last wave of blocks, except for an fp8 q.
 inline constexpr int kNormThreads = 512;
 inline constexpr int kRotationThreads = 256;
 

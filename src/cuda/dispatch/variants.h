@@ -82,6 +82,7 @@ class Builder {
   constexpr explicit Builder(int full) : full_(full) {
     add_row_norms();
     for (int vec = full; vec >= 1; vec /= 2) add_rotations(vec);
+    if (full == 8) add({kQkv, full, 4, kShuffle, kSame, kSame, kServing | kLeanNorm, 640});
     add_wide_qkv(2);
     add_wide_qkv(1);
     for (int vec = full / 2; vec >= 1; vec /= 2) add_narrow_qkv(vec);
@@ -161,17 +162,20 @@ class Builder {
     add_qkv(kShuffle, kSame, kSame, usual, lean);
     add_qkv(kShuffle, kFloat32, kSame, usual, other);
     for (const Storage table : {kSame, kFloat32}) {
-      add_qkv(kShuffle, table, kFloat32, usual, other);
+      const Options widened = fragments == 2 && table == kSame ? Options{kWidened} : 0;
+      add_qkv(kShuffle, table, kFloat32, usual | widened, other);
       if (fragments == 1) add_qkv(kShuffle, table, kSame, kServing | kLeanNorm, other);
-      add_qkv(kShuffle, table, kSame, kAnyRope | kNorm128 | kNormAfterRotation, other);
+      add_qkv(kShuffle, table, kSame, kAnyRope | kNorm128 | kNormAfterRotation | widened, other);
       add_qkv(kSmem, table, kSame, kRope | kAnyWidthNorm | one_head, other);
     }
     if (fragments == 2) add_qkv(kSmem, kSame, kSame, kRope | kMovesChannels | kAnyWidthNorm, other);
     add_qkv(kSmem, kSame, kSame, kAnyQkv | one_head, other);
     if (fragments == 2) {
-      for (const Storage table : {kSame, kFloat32})
+      for (const Storage table : {kSame, kFloat32}) {
         add_qkv(kSmem, table, kSame, kRope | kAnyWidthNorm | kWeightPerHead, other);
-      add_qkv(kSmem, kAny, kAny, kAnyQkv, other);
+        add_qkv(kSmem, table, kFloat32, kRope | kAnyWidthNorm, other);
+      }
+      add_qkv(kSmem, kAny, kAny, kAnyQkv, 512);
       add_qkv(kSmem, kSame, kSame, kRope | kAnyWidthNorm | kUnalignedInput, other);
       add_qkv(kSmem, kAny, kAny, kRope | kAnyWidthNorm | kUnalignedInput, other);
     } else {

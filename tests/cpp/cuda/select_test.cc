@@ -115,8 +115,9 @@ TEST(Select, GivesEnginesCachesLeanKernels) {
 
     Pass fp8_q = append(tokens, kBFloat16, kFloat8E4M3FN);
     fp8_q.operands[0].out.dtype = kFloat8E4M3FN;
+    expect_variant(forward(fp8_q), Kernel::kQkv, 8, tokens > 1 ? 4 : 1, Reduce::kShuffle);
     for (const Pass& pass :
-         {flat_and_padded, from_number, fp8_q, append(tokens, kBFloat16, kFloat8E5M2),
+         {flat_and_padded, from_number, append(tokens, kBFloat16, kFloat8E5M2),
           append(tokens, kFloat32, kFloat16), append(tokens, kFloat32, kBFloat16)}) {
       using namespace variant_list;
       const Plan plan = forward(pass);

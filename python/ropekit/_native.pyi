@@ -110,8 +110,13 @@ def are_unchanged(functions: tuple[tuple[Any, tuple[Any, ...]], ...], /) -> bool
     """Whether each function still has the `definition_of` that stands beside it."""
 
 def set_class(value: Any, kind: type, /) -> None: ...
-def linear_caller(direct: Any, member: Any, code: Any, otherwise: Any, /) -> Callable[..., Any]:
-    """`call_linear` of `ropekit.hf._sites`. `code` is that of `nn.Linear.forward`."""
+def linear_caller(
+    direct: Any, member: Any, code: Any, otherwise: Any, few: Any, /
+) -> Callable[..., Any]:
+    """`Linears.call` of `ropekit.hf._linear`. `code` is that of `nn.Linear.forward`.
+
+    `few` is None, or has the first try at what `project` takes on its fast path.
+    """
 
 def module_checks(
     torch_globals: dict[str, Any], mark: str, excuse: Callable[[Any, str], bool], /

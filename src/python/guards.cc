@@ -1,6 +1,9 @@
 // The checks that ropekit.hf repeats for each module and tensor of each step of a model.
+#include <ropekit/project.h>
+
 #include "python/bindings.h"
 #include "python/named.h"
+#include "python/torch.h"
 
 namespace rk::python {
 namespace {
@@ -136,6 +139,18 @@ nb::object set_class(nb::handle /*module*/, PyObject* const* arguments) {
   return nb::none();
 }
 
+// With gradients off, whether x is a plain tensor of so few tokens that `project` takes them, and
+// of a hidden size for its fast path.
+bool has_few_tokens(nb::handle x) {
+  const Torch& torch = Torch::load();
+  Array array;
+  array.object = nb::borrow(x);
+  if (torch.is_grad_enabled() || !torch.try_describe(array, false) || array.tensor.ndim < 2)
+    return false;
+  const int64_t hidden = array.sizes().back();
+  return hidden % 8 == 0 && array.count() > 0 && array.count() <= RK_MAX_PROJECTED_TOKENS * hidden;
+}
+
 // `context` is what `linear_caller` was given, and the arguments are `call_module`'s.
 nb::object call_linear(nb::handle context, PyObject* const* arguments) {
   const nb::handle module = arguments[1];
@@ -150,7 +165,12 @@ nb::object call_linear(nb::handle context, PyObject* const* arguments) {
       checked(PyObject_GetItem(PyFunction_GET_GLOBALS(forward.ptr()), "F"_name.interned));
   const nb::object linear = attribute(functional, "linear"_name.interned);
   const nb::object weight = part("weight"_name);
-  return invoke(linear, x, weight, part("bias"_name));
+  const nb::object bias = part("bias"_name);
+  if (const nb::handle few = item(context, 4); !few.is_none() && has_few_tokens(x)) {
+    nb::object result = invoke(few, nb::handle(arguments[0]), linear, x, weight, bias);
+    if (!result.is(Py_NotImplemented)) return result;
+  }
+  return invoke(linear, x, weight, bias);
 }
 
 // nanobind's own dispatch would take about as long as one of these checks.
@@ -179,10 +199,8 @@ void bind_guards(nb::module_& module) {
   module.attr("definition_of") = bind<definition_of, 1>("definition_of", module);
   module.attr("are_unchanged") = bind<are_unchanged, 1>("are_unchanged", module);
   module.attr("set_class") = bind<set_class, 2>("set_class", module);
-  module.def("linear_caller", [](nb::handle direct, nb::handle member, nb::handle code,
-                                 nb::handle otherwise) {
-    return bind<call_linear, 3>("call_linear", nb::make_tuple(direct, member, code, otherwise));
-  });
+  module.def("linear_caller",
+             [](const nb::args& context) { return bind<call_linear, 3>("call_linear", context); });
   module.def("module_checks", [](const nb::dict& globals, const nb::str& mark, nb::handle excuse) {
     const nb::tuple context = nb::make_tuple(globals, mark, excuse);
     return nb::make_tuple(bind<member, 2>("member", context), bind<direct, 1>("direct", context));

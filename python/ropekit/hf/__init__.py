@@ -15,6 +15,7 @@ from torch import nn
 
 import ropekit._torch  # noqa: F401  (registers the operators)
 from ropekit.hf import _modules, _survey, _trial
+from ropekit.hf._linear import Linears
 from ropekit.hf._operation import Operation
 from ropekit.hf._proof import Proof
 from ropekit.hf._report import Entry, Kind, Report, Site
@@ -48,9 +49,11 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 class _Patcher:
     """Layers repeat, so each distinct one is examined once."""
 
-    def __init__(self) -> None:
+    def __init__(self, projects: bool) -> None:
         self.report = Report()
         self.journal = self.report._journal
+        self.linears = Linears(self.journal, projects)
+        self.journal.call_linear = self.linears.call
         self.caches = Scope(self.journal, frozenset(), False, None)
         self.norms: set[nn.Module] = set()
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
@@ -132,10 +135,11 @@ def patch(model: nn.Module, *, graphs: bool = True) -> Report:
     changes, and not its parameters. Patching twice is the same as patching once.
 
     Args:
-        graphs: let transformers' `generate` replay its decode step as a CUDA graph on a GPU.
+        graphs: on a GPU, let transformers' `generate` replay its decode step as a CUDA graph, and
+            let linear layers take `project` on a few tokens. Both sum in another order than torch.
     """
     unpatch(model)
-    patcher = _Patcher()
+    patcher = _Patcher(projects=graphs)
     modules = [
         (path, module)
         for path, module in model.named_modules()
@@ -157,6 +161,7 @@ def patch(model: nn.Module, *, graphs: bool = True) -> Report:
             site = Site("decode step", "generate took eager steps", patcher.journal)
             importlib.import_module(_DECODE).install(module, site)
             report._sites.append((path, type(module), site))
+    report._sites.append(("", type(model), patcher.linears))
     return report
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ropekit.hf import _modules
 
-Kind = Literal["rotation", "norm", "residual add", "cache append", "decode step"]
+Kind = Literal["rotation", "norm", "residual add", "cache append", "projection", "decode step"]
 
 
 class Entry(NamedTuple):
@@ -35,6 +35,7 @@ class Journal:
         self.fallbacks: set[str] = set()
         self.proofs: list[Any] = []  # the latest of any site, which like sites can share
         self.rotations: set[type] = set()  # classes of modules whose whole call was replaced
+        self.call_linear: Any = None  # that of the model's `Linears`
 
 
 class Site:

@@ -17,7 +17,7 @@ from ropekit.hf._modules import home, member, sliced
 from ropekit.hf._operation import Operation
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
-from ropekit.hf._sites import Add, Follow, Update, call_layer, call_linear, call_module
+from ropekit.hf._sites import Add, Follow, Update, call_layer, call_module
 from ropekit.hf._survey import Flow, Survey, last_name, walk
 from ropekit.hf._transform import PREFIX, Transform
 
@@ -204,7 +204,7 @@ class Rewrite:
                 enter = Follow(last_name(node.func), self.scope).enter
                 is_unary = [type(x) is ast.Starred for x in node.args] == [False]
                 is_linear = isinstance(module, nn.Linear) and is_unary and not node.keywords
-                other = call_linear if is_linear else call_module
+                other = self.scope.journal.call_linear if is_linear else call_module
                 self._place(node, "enter", enter if is_mlp else other)
         called = {site.name for site in operations.values()}
         for node in ast.walk(tree):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ropekit._native import are_unchanged, linear_caller
+from ropekit._native import are_unchanged
 from ropekit.hf import _append, _modules
 from ropekit.hf._lazy import (
     Held,
@@ -17,7 +17,7 @@ from ropekit.hf._lazy import (
     quiet,
     settle,
 )
-from ropekit.hf._modules import MARK, direct, member
+from ropekit.hf._modules import MARK, direct
 from ropekit.hf._proof import Mismatch
 from ropekit.hf._report import Finding, Journal, Site
 from ropekit.hf._steps import finish
@@ -26,9 +26,6 @@ if TYPE_CHECKING:
     from ropekit.hf._rewrite import Rewrite, Scope, Version
 
 _MOST_VERSIONS = 16
-_LINEAR = (
-    nn.Linear.forward.__code__ if _modules.home(nn.Linear.forward) == nn.Linear.__module__ else 0
-)
 
 
 def own_code(held: Held, callee: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -138,10 +135,6 @@ def call_module(held: Held, module: Any, /, *arguments: Any, **keywords: Any) ->
     if (mark := module.__dict__.get(MARK)) is not None:
         return mark.runner.run(forward, module, arguments, keywords)
     return forward(module, *arguments, **keywords)
-
-
-# `call_module` with one argument, which needs no Python for a plain linear layer.
-call_linear = linear_caller(direct, member, _LINEAR, call_module)
 
 
 def call_layer(held: Held, layer: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:

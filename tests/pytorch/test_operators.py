@@ -85,6 +85,23 @@ def test_plain_eager_calls_skip_the_dispatcher(device):
     assert not [name for name in names if name.startswith("ropekit::")]
 
 
+def test_an_operator_is_seen_by_whatever_watches(device):
+    x, operator = random(3, 16, device=device), torch.ops.ropekit.rms_norm.default
+    rest = None, 1e-6, False, False, False
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, arguments, keywords=None):
+            return function
+
+    with Watcher():
+        assert operator(x, *rest) is operator
+    with torch.autograd.profiler.profile() as profile:
+        expected = operator(x, *rest)
+    assert "ropekit::rms_norm" in {event.name for event in profile.function_events}
+    traced = torch.fx.symbolic_trace(lambda weight: operator(x, weight, *rest[1:]))
+    assert_close([operator(x, *rest), traced(None)], [expected] * 2, **EXACT)
+
+
 def test_compiles_once_for_all_shapes_with_gradients(device):
     layer = Layer(device)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)

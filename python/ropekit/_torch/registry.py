@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from ropekit._torch import outline
 
 _LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,9 +91,6 @@ def define(
 
     def autograd_kernel(*values: Any) -> Any:
         arguments = named(values)
-        # Plain tensors, as a compiled graph passes, are spared a second dispatch.
-        if (result := native(arguments, inplace=inplace, guard=True)) is not NotImplemented:
-            return returned(result)
         reverse = torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
         if not reverse and not has_tangent(values):
             return below_autograd(operator, *values)
@@ -103,6 +101,23 @@ def define(
             )
         return returned(differentiate(arguments))
 
+    def call(*values: Any, **keywords: Any) -> Any:
+        """Spares a compiled graph's plain tensors the dispatcher, which takes longer than we do."""
+        is_watched = profiler._is_profiler_enabled or _has_function_mode()
+        if (
+            len(values) == len(fields)
+            and type(values[0]) in _PLAIN
+            and not (keywords or is_watched)
+        ):
+            try:
+                result = native(named(values), inplace=inplace, guard=True)
+            except TypeError:  # the dispatcher takes it, as it does a proxy, or raises again
+                result = NotImplemented
+            if result is not NotImplemented:
+                return returned(result)
+        return dispatch(*values, **keywords)
+
+    dispatch, operator._op = operator._op, call  # first, since it may be the operator's hash
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd_kernel, "Autograd")
     # The native module reads negated views itself, and refuses to write one. Torch's fallback would

@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,25 +34,24 @@ class _Torch:
 
     def products(self, h: Array, weights: Sequence[Array], biases: Sequence[Array]) -> Any:
         """Slices of one packed weight take one product."""
-        weight, bias = self._joined(weights), self._joined(biases)
+        rows = [weight.shape[0] for weight in weights]
+        weight, bias = self._joined(weights, sum(rows)), self._joined(biases, sum(rows))
         if weight is None or (bias is None and any(each is not None for each in biases)):
             return [self.product(h, *linear) for linear in zip(weights, biases, strict=True)]
-        return self.product(h, weight, bias).split([len(each) for each in weights], -1)
+        return self.product(h, weight, bias).split_with_sizes(rows, -1)
 
-    def _joined(self, parts: Sequence[Array]) -> Array | None:
-        if not all(isinstance(x, self.torch.Tensor) and x.is_contiguous() for x in parts):
-            return None
-        first = parts[0]
-        end = first.data_ptr()
+    def _joined(self, parts: Sequence[Array], rows: int) -> Array | None:
+        end = None
         for part in parts:
-            if part.data_ptr() != end or part.is_neg():
+            if not isinstance(part, self.torch.Tensor) or not part.is_contiguous() or part.is_neg():
                 return None
-            end += part.nbytes
-        storage = first.untyped_storage()
+            if end not in (None, start := part.data_ptr()):
+                return None
+            end = start + part.nbytes
+        storage, columns = parts[0].untyped_storage(), parts[0].shape[1:]
         if end > storage.data_ptr() + storage.nbytes():  # neighbours by chance
             return None
-        rows, columns = sum(map(len, parts)), first.shape[1:]
-        return first.as_strided((rows, *columns), (*columns, 1))
+        return parts[0].as_strided((rows, *columns), (*columns, 1))
 
     def gated(self, h: Array, linear: Any, gate: Any, activation: Activation) -> Array:
         z = self.product(h, *gate)
@@ -65,6 +65,15 @@ class _Torch:
         # The kernel writes to an inference tensor in any mode. Torch would write, and then raise.
         with self.torch.inference_mode() if stream.is_inference() else nullcontext():
             stream += y
+
+
+@cache
+def _cupy_gate(activation: Activation) -> Any:
+    """One kernel of (z, p), which turns p into `activation(z) * p`."""
+    logit = "z" if activation == "silu" else "1.5957691f * (z + 0.044715f * z * z * z)"
+    share = "normcdff(z)" if activation == "gelu" else f"1 / (1 + expf(-({logit})))"
+    code = f"float z = float(gate); p = T(float(T(z * ({share}))) * float(p))"
+    return sys.modules["cupy"].ElementwiseKernel("T gate", "T p", code, f"gate_{activation}")
 
 
 class _CuPy:
@@ -84,13 +93,8 @@ class _CuPy:
         return [self.product(h, *linear) for linear in zip(weights, biases, strict=True)]
 
     def gated(self, h: Array, linear: Any, gate: Any, activation: Activation) -> Array:
-        z = self.product(h, *gate).astype(np.float32)
-        if activation == "gelu":
-            share = importlib.import_module("cupyx.scipy.special").ndtr(z)
-        else:
-            tanh_logit = math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z)
-            share = 1 / (1 + self.xp.exp(-(z if activation == "silu" else tanh_logit)))
-        return (z * share).astype(h.dtype) * self.product(h, *linear)
+        p = self.product(h, *linear)
+        return _cupy_gate(activation)(self.product(h, *gate), p)
 
     def add_to(self, stream: Array, y: Array) -> None:
         stream += y
@@ -122,6 +126,14 @@ class _NumPy(_CuPy):
         return np.concatenate([_native.project(group, weight, **options) for group in groups])
 
 
+@cache
+def _framework(kind: type) -> _Torch | _CuPy:
+    """For arrays of this class."""
+    if issubclass(kind, np.ndarray):
+        return _NumPy()
+    return _Torch() if hasattr(kind, "is_cuda") else _CuPy()
+
+
 def _begin(x: Array, norm: Norm | None) -> tuple[_Torch | _CuPy, Array]:
     """The framework, and the products' input as a matrix."""
     if norm is not None:
@@ -134,9 +146,9 @@ def _begin(x: Array, norm: Norm | None) -> tuple[_Torch | _CuPy, Array]:
             unit_offset=norm.unit_offset,
             inplace=False,
         )
-    kind = _NumPy if isinstance(x, np.ndarray) else _Torch if hasattr(x, "is_cuda") else _CuPy
-    framework = kind()
-    return framework, framework.array("x", x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    framework = _framework(x.__class__)
+    h = framework.array("x", x)
+    return framework, h if h.ndim == 2 else h.reshape(math.prod(h.shape[:-1]), h.shape[-1])
 
 
 def project(
@@ -154,7 +166,7 @@ def project(
         y = framework.product(h, *linear)
     else:
         y = framework.gated(h, linear, gate, activation)
-    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    y = y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
     if residual is None:
         return y
     stream = framework.array("the residual", residual)
@@ -177,8 +189,9 @@ def project_append(
     framework, h = _begin(x, norm)
     widths = [cache.shape[-1] for cache in (caches[0], *caches) if cache is not None]
     products = framework.products(h, weights[: len(widths)], biases[: len(widths)])
+    tokens = tuple(x.shape)[:-1]
     q, k, *v = (
-        p.reshape(*x.shape[:-1], p.shape[-1] // width, width)
+        p.reshape(*tokens, p.shape[-1] // width, width)
         for p, width in zip(products, widths, strict=True)
     )
     return append(q=q, k=k, v=v[0] if v else None)

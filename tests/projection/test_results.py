@@ -197,6 +197,14 @@ def test_many_tokens_with_a_gate(activation, library, device):
         np.testing.assert_allclose(row, expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cupys_gate_on_many_tokens_in_16_bits(dtype, cuda):
+    pytest.importorskip("cupy")
+    arguments = Projection(dtype, tokens=17, gate=True).build()
+    actual, expected = (rk.project(**Mirror(cuda, x).of(arguments)) for x in ("cupy", "torch"))
+    np.testing.assert_allclose(*(host(x).astype("float32") for x in (actual, expected)), 0.02, 1e-3)
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_a_transposed_fp32_weight(library):
     check(Projection("float32", weight_layout="transposed", bias="dense"), "cpu", library)

@@ -15,7 +15,12 @@ from ropekit.hf._calls import DENSE, PAGED, rope
 from ropekit.hf._lazy import SAME, SWAPPED, Permuted, compose, force, permute
 from ropekit.hf._steps import Rotated
 
-_CAT = torch._C._VariableFunctions.cat
+_CAT, _TENSOR = torch._C._VariableFunctions.cat, torch._C._VariableFunctions.tensor
+
+
+def nothing(tensor: Any, /, **keywords: Any) -> Any:
+    """`tensor([], ...)`."""
+    return torch.empty(0, **keywords) if tensor is _TENSOR else tensor([], **keywords)
 
 
 def waiting(k: Any) -> tuple[Rotated, tuple[int, ...]] | None:

@@ -26,7 +26,7 @@ _HELPERS: dict[str, Any] = {
         name: getattr(_lazy, name)
         for name in ("begin", "exposed", "force", "quiet", "settle", "settled", "swap")
     },
-    **{name: getattr(_append, name) for name in ("grow", "index_copy", "index_put")},
+    **{name: getattr(_append, name) for name in ("grow", "index_copy", "index_put", "nothing")},
     "add": _steps.add,
     "join": _steps.join,
     "layer": call_layer,
@@ -149,6 +149,7 @@ class Rewrite:
             self._sites += [helper] if isinstance(helper, Site) else []
 
     def _plan_cache(self, tree: ast.FunctionDef, code: CodeType) -> None:
+        _transform.start_empty(tree)
         for node in _transform.pair_stores(tree):
             self._place(node, "store")
         for call in walk(tree):

@@ -68,6 +68,14 @@ def slice_layers(loop: ast.For) -> None:
                 holder.args = [new]
 
 
+def start_empty(tree: ast.FunctionDef) -> None:
+    """Spares a cache's `torch.tensor([], ...)` its detour through the CPU."""
+    for node in walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="tensor") as maker, [ast.List([])]):
+                node.func, node.args = ast.copy_location(name("nothing"), maker), [maker]
+
+
 def _store(statement: ast.stmt) -> tuple[str, ast.expr, ast.expr, list[ast.expr]] | None:
     """For a statement that stores k or v: its helper, the storage, the value and the place."""
     match statement:

@@ -212,9 +212,9 @@ class Planner {
     for (const Operand& operand : problem_.operands()) heads += operand.heads;
     const int64_t most = std::clamp(problem_.operands()[0].width / ProjectParams::kGroupRows,
                                     kLeastClusterBlocks, kMostClusterBlocks);
-    const auto blocks = static_cast<uint32_t>(std::clamp<int64_t>(
-        int64_t{device_.multiprocessors} * tuning::kWithAppend.blocks_per_sm / heads,
-        kLeastClusterBlocks, most));
+    const int64_t per_sm = problem_.tokens() > tuning::kFewAppendedTokens ? 2 : 1;
+    const auto blocks = static_cast<uint32_t>(
+        std::clamp<int64_t>(device_.multiprocessors * per_sm / heads, kLeastClusterBlocks, most));
     plan_.launch.cluster_blocks = narrowed(std::bit_floor(blocks));
     for (int i = 0; i < pass_.operand_count; ++i) {
       if (pass_.operands[i].norm.across_heads) return false;

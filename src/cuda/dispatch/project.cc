@@ -99,8 +99,9 @@ void plan_pipeline(P& params, const tuning::Projection& tuned, int inbox_bytes,
   // Half an SM leaves room for another block, of this kernel or the next.
   const int64_t whole = device.smem_per_block;
   const int64_t half = device.hopper_code ? (device.smem_per_sm / 2) - kReservedSmem : whole;
-  params.resident =
-      groups > 1 && stages_in(projection.norm && tuned.keeps_norm ? whole : half, true) >= 2;
+  const bool may_take_whole =
+      projection.norm && tuned.keeps_norm && launch.blocks_x <= device.multiprocessors;
+  params.resident = groups > 1 && stages_in(may_take_whole ? whole : half, true) >= 2;
   const int64_t budget = stages_in(half, params.resident) >= tuned.least_stages ? half : whole;
   params.stages = narrowed(std::min(
       {stages_in(budget, params.resident), group_steps * groups, int64_t{P::kMostStages}}));

@@ -37,15 +37,18 @@ inline constexpr int kManyRows = 1024;
 
 // These give whole layers of eight models their least mean time at 1, 8 and 16 tokens.
 struct Projection {
-  int blocks_per_sm = 1;
+  int blocks_per_sm = 1;      // without an append
   int ahead_bytes = 4 << 20;  // of weights, which it asks L2 for before its wait
   int least_stages = 2;       // below which a block takes a whole SM's shared memory
-  bool keeps_norm = false;    // whether it also does so to normalise x only once
+  bool keeps_norm = false;    // whether it also does so to normalise x once, if each has an SM
 };
 
 inline constexpr Projection kWithoutNorm = {.least_stages = 3};
 inline constexpr Projection kWithNorm = {.blocks_per_sm = 2};
 inline constexpr Projection kWithAppend = {.ahead_bytes = 2 << 20, .keeps_norm = true};
+
+// Beyond so many tokens an append's blocks compute for so long that two share an SM.
+inline constexpr int kFewAppendedTokens = 8;
 
 // A projection lets the next kernel start when so many bytes of weights are left to read.
 inline constexpr int kProjectReleaseBytes = 6 << 20;

@@ -111,7 +111,7 @@ def are_unchanged(functions: tuple[tuple[Any, tuple[Any, ...]], ...], /) -> bool
 
 def set_class(value: Any, kind: type, /) -> None: ...
 def linear_caller(
-    direct: Any, member: Any, code: Any, otherwise: Any, few: Any, /
+    direct: Any, member: Any, code: Any, product: Any, otherwise: Any, few: Any, /
 ) -> Callable[..., Any]:
     """`Linears.call` of `ropekit.hf._linear`. `code` is that of `nn.Linear.forward`.
 

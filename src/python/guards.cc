@@ -55,7 +55,11 @@ nb::object member(nb::handle context, PyObject* const* arguments) {
 nb::object direct(nb::handle context, PyObject* const* arguments) {
   const nb::handle module = arguments[0];
   const nb::handle globals = item(context, kTorchGlobals);
-  if (!has_torchs(context, module, "_call_impl"_name)) return nb::none();
+  const Name forward = "forward"_name;
+  nb::object function = nb::borrow(of_class(module, forward.interned));
+  if (!function.is_valid() || !PyFunction_Check(function.ptr()) ||
+      !has_torchs(context, module, "_call_impl"_name))
+    return nb::none();
   const nb::object state = state_of(module);
   const auto stops = [&](Name obstacle) {
     return !is_true(invoke(item(context, kExcuse), module, nb::handle(obstacle.interned)));
@@ -71,13 +75,10 @@ nb::object direct(nb::handle context, PyObject* const* arguments) {
   }
   const Name call = "__call__"_name;
   if (!has_torchs(context, module, call) && stops(call)) return nb::none();
-  const Name forward = "forward"_name;
   const nb::handle own = entry(state, forward.interned);
   if (own.is_valid() && !own.is(entry(state, item(context, kMark))) && stops(forward))
     return nb::none();
-  const nb::handle function = of_class(module, forward.interned);
-  return function.is_valid() && PyFunction_Check(function.ptr()) ? nb::borrow(function)
-                                                                 : nb::none();
+  return function;
 }
 
 nb::object shape_if(nb::handle /*module*/, PyObject* const* arguments) {
@@ -151,26 +152,34 @@ bool has_few_tokens(nb::handle x) {
   return hidden % 8 == 0 && array.count() > 0 && array.count() <= RK_MAX_PROJECTED_TOKENS * hidden;
 }
 
-// `context` is what `linear_caller` was given, and the arguments are `call_module`'s.
+// The arguments of `linear_caller`.
+enum LinearContext : uint8_t { kDirect, kMember, kForwardCode, kProduct, kOtherwise, kFew };
+
+// The arguments are `call_module`'s.
 nb::object call_linear(nb::handle context, PyObject* const* arguments) {
+  const nb::handle held = arguments[0];
   const nb::handle module = arguments[1];
   const nb::handle x = arguments[2];
-  const nb::object forward = invoke(item(context, 0), module);
-  if (!PyFunction_Check(forward.ptr()) || !item(context, 2).is(PyFunction_GET_CODE(forward.ptr())))
-    return invoke(item(context, 3), nb::handle(arguments[0]), module, x);
-  const auto part = [&](Name name) {
-    return invoke(item(context, 1), module, nb::handle(name.interned));
+  const nb::object forward = invoke(item(context, kDirect), module);
+  const auto is_torchs = [&] {
+    if (!PyFunction_Check(forward.ptr()) ||
+        !item(context, kForwardCode).is(PyFunction_GET_CODE(forward.ptr())))
+      return false;
+    const nb::object functional =
+        checked(PyObject_GetItem(PyFunction_GET_GLOBALS(forward.ptr()), "F"_name.interned));
+    return attribute(functional, "linear"_name.interned).is(item(context, kProduct));
   };
-  const nb::object functional =
-      checked(PyObject_GetItem(PyFunction_GET_GLOBALS(forward.ptr()), "F"_name.interned));
-  const nb::object linear = attribute(functional, "linear"_name.interned);
+  if (!is_torchs()) return invoke(item(context, kOtherwise), held, module, x);
+  const auto part = [&](Name name) {
+    return invoke(item(context, kMember), module, nb::handle(name.interned));
+  };
   const nb::object weight = part("weight"_name);
   const nb::object bias = part("bias"_name);
-  if (const nb::handle few = item(context, 4); !few.is_none() && has_few_tokens(x)) {
-    nb::object result = invoke(few, nb::handle(arguments[0]), linear, x, weight, bias);
+  if (const nb::handle few = item(context, kFew); !few.is_none() && has_few_tokens(x)) {
+    nb::object result = invoke(few, held, x, weight, bias);
     if (!result.is(Py_NotImplemented)) return result;
   }
-  return invoke(linear, x, weight, bias);
+  return invoke(item(context, kProduct), x, weight, bias);
 }
 
 // nanobind's own dispatch would take about as long as one of these checks.

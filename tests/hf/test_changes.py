@@ -127,6 +127,21 @@ def test_a_weight_that_becomes_a_property_is_followed(model, stock, ids, monkeyp
     agree(model, stock, ids)
 
 
+def test_what_a_wrapped_product_changes_is_seen_when_it_should_be(model, stock, ids, monkeypatch):
+    linear, results = nn.functional.linear, []
+    for each in model, stock:
+        attention = each.model.layers[0].self_attn
+
+        def wrapper(x, weight, bias, attention=attention):
+            if weight is attention.k_proj.weight:  # q's norm has run by now
+                attention.q_norm.weight.data.neg_()
+            return linear(x, weight, bias)
+
+        monkeypatch.setattr(nn.functional, "linear", wrapper)
+        results.append(each(ids).logits)
+    assert_close(*results, **CLOSE)
+
+
 @pytest.mark.parametrize("path", ["", "self_attn.q_norm", "input_layernorm"])
 def test_a_forward_wrapped_on_the_instance_runs(model, report, stock, ids, path):
     model(ids)
@@ -157,6 +172,28 @@ def test_an_add_that_a_hook_keeps_from_the_next_layer_is_reported(model, report,
 def test_offloaded_activations_stay_fused(model, ids):
     with torch.autograd.graph.save_on_cpu():
         assert calls(model, ids) == ALL_FUSED
+
+
+class OnInstancesOnly:
+    def __get__(self, instance, _):
+        return instance.compiled
+
+
+class Scripted(nn.Module):
+    """As in TorchScript's modules, the class has no forward to show."""
+
+    forward = OnInstancesOnly()
+
+    def __init__(self, module):
+        super().__init__()
+        self.forward = self.compiled = module.forward
+
+
+def test_a_scripted_part_runs(model, stock, ids):
+    for each in model, stock:
+        layer = each.model.layers[0]
+        layer.mlp.up_proj, layer.mlp.act_fn = Scripted(layer.mlp.up_proj), Scripted(nn.Tanh())
+    assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
 
 
 def test_a_class_exchanged_later_runs(model, stock, ids):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ropekit import _native
 from ropekit._torch.arguments import NO_NORM
 from ropekit.hf._lazy import Held, current
-from ropekit.hf._modules import direct, home, member
+from ropekit.hf._modules import PRODUCT, direct, home, member
 from ropekit.hf._report import Finding, Journal, Site
 from ropekit.hf._sites import call_module
 
@@ -19,7 +19,6 @@ DEVICES = {"cuda"}  # tests add the CPU
 _DTYPES = torch.float16, torch.bfloat16
 _PLAIN = Tensor, nn.Parameter
 _FORWARD = nn.Linear.forward.__code__ if home(nn.Linear.forward) == nn.Linear.__module__ else 0
-_PRODUCT = torch._C._nn.linear
 _Arguments = namedtuple(
     "_Arguments", "x weight bias gate gate_bias activation residual x_weight x_eps x_form"
 )
@@ -32,18 +31,17 @@ class Linears(Site):
     def __init__(self, journal: Journal, projects: bool) -> None:
         super().__init__("projection", "a linear layer", journal)
         few = self._project if projects else None
-        self.call = _native.linear_caller(direct, member, _FORWARD, call_module, few)
+        self.call = _native.linear_caller(direct, member, _FORWARD, PRODUCT, call_module, few)
 
     def findings(self) -> list[Finding]:
         detail = f"linear layers on up to {_native.MAX_PROJECTED_TOKENS} tokens, with gradients off"
         return [Finding(True, self.kind, detail)] if self.fused else []
 
-    def _project(self, held: Held, linear: Any, x: Tensor, weight: Any, bias: Any) -> Any:
-        """`linear(x, weight, bias)`, or NotImplemented. x is plain, and has few tokens."""
+    def _project(self, held: Held, x: Tensor, weight: Any, bias: Any) -> Any:
+        """`F.linear(x, weight, bias)`, or NotImplemented. x is plain, and has few tokens."""
         if (
             x.dtype not in _DTYPES
             or (device := x.device.type) not in DEVICES
-            or linear is not _PRODUCT
             or held is not current()
             or torch.is_autocast_enabled(device)
             or type(weight) not in _PLAIN

@@ -21,6 +21,7 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _MODULE_CALL, _TORCH = nn.Module._wrapped_call_impl, vars(nn.modules.module)
 _PROJECTION = re.compile(r"\w*Linear\w*|Conv1D|Identity|Dropout|(Module|Parameter)Dict")
 _LIBRARIES = "torch.", "transformers.", "peft.", "bitsandbytes.", "torchao."
+PRODUCT = torch._C._nn.linear
 GENERATE = "generate", "_get_stopping_criteria", "__call__"  # the methods that replay decode steps
 _HELPERS = {"__deepcopy__", "_call_impl", *GENERATE}
 MARK = "_ropekit_forward"  # the attribute that holds the forward which was installed
@@ -92,6 +93,7 @@ def only_projects(module: nn.Module) -> bool:
     """Whether this is a library's linear layer, which changes no tensor, with nothing added."""
     return (
         _named_like_projection(type(module).__name__)
+        and nn.functional.linear is PRODUCT
         and (type(module) is nn.ParameterDict or home(direct(module)).startswith(_LIBRARIES))
         and not getattr(module, "inplace", False)
         and all(map(only_projects, module.children()))

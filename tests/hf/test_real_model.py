@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import ropekit as rk
+from ropekit.hf import _decode
 from tests.hf import families
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,14 +30,18 @@ def loaded():
     )
 
 
-def test_greedy_text_is_the_same(loaded, device):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_greedy_text_is_the_same(loaded, device, graphs, monkeypatch):
+    monkeypatch.setattr(_decode, "DEVICES", {device})
     model, batch = copy.deepcopy(loaded[0]).to(device), loaded[1].to(device)
     expected = model.generate(**batch, max_new_tokens=24, do_sample=False)
-    report = rk.hf.patch(model)
+    report = rk.hf.patch(model, graphs=graphs)
     with families.counting() as counts:
         actual = model.generate(**batch, max_new_tokens=24, do_sample=False)
     assert torch.equal(actual, expected)
-    assert counts["rotation"] >= 24 * 30
+    assert any(each.kind == "decode step" for each in report.replaced) == graphs
+    eager_steps = 1 if graphs else 24  # a replay makes no call from Python
+    assert counts["rotation"] >= eager_steps * 30
     assert not report.left + report.fallbacks
 
 

@@ -11,7 +11,7 @@ from benchmarks.common.timing import ERROR, FLOOR, OURS, Setting
 from benchmarks.interfaces import cases
 from benchmarks.interfaces.calls import INTERFACES
 from benchmarks.kernels import compare, project
-from benchmarks.kernels.sweep_cases import SERVING, WORKLOADS
+from benchmarks.kernels.sweep_cases import WORKLOADS
 from benchmarks.operators import gpu, peers
 from benchmarks.operators.cases import all_cases
 from benchmarks.peers import EAGER, formulas, pytorch
@@ -34,8 +34,7 @@ def _either_form(request, device, monkeypatch):
 def test_ropekit_and_the_peer_give_the_reference_result(name, tokens, device):
     buffers = WORKLOADS[name].build(tokens, device)
     verify(buffers, buffers.run, exact=True)
-    if name not in SERVING:
-        verify(buffers, pytorch.eager(buffers), exact=False)
+    verify(buffers, pytorch.eager(buffers), exact=False)
 
 
 def test_a_peer_that_skips_the_cache_is_refused(monkeypatch):

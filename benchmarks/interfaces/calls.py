@@ -41,8 +41,8 @@ def from_c(buffers: Buffers) -> Calls:
     return checked(buffers, {OURS: c_api.ropekit})
 
 
-def _has_peers(buffers: Buffers) -> bool:
-    """They are not written for the engines' caches, or an fp32 residual."""
+def _is_plain(buffers: Buffers) -> bool:
+    """Neither an engine's cache nor an fp32 residual."""
     if isinstance(buffers, HiddenBuffers):
         return not buffers.hidden.fp32_residual
     return not isinstance(buffers, LayerBuffers) or buffers.layer.serving == PLAIN
@@ -101,7 +101,7 @@ def from_arrays(buffers: Buffers) -> Calls:
         return {}
     arrays = _as_arrays(buffers)
     calls: Calls = {OURS: arrays.bind()}
-    if buffers.device == "cpu" and _has_peers(buffers):
+    if buffers.device == "cpu" and _is_plain(buffers):
         if isinstance(buffers, LayerBuffers):
             cos, sin = (x.numpy()[:, None, None] for x in buffers.table_rows())
             calls["NumPy"] = partial(_numpy_layer, arrays, cos, np.concatenate([-sin, sin], -2))
@@ -132,8 +132,7 @@ def _compiled(buffers: Buffers) -> dict[str, Contender]:
 
 
 def _inference(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
-    found = contenders(buffers)
-    return checked(buffers, found if _has_peers(buffers) else {OURS: found[OURS]})
+    return checked(buffers, contenders(buffers))
 
 
 def _step(forward: Any, leaves: list[Tensor], upstream: list[Tensor]) -> tuple[Tensor, ...]:
@@ -142,7 +141,7 @@ def _step(forward: Any, leaves: list[Tensor], upstream: list[Tensor]) -> tuple[T
 
 def _training(contenders: Callable[[Buffers], dict[str, Contender]], buffers: Buffers) -> Calls:
     """Forward and backward, with the gradients of the weights."""
-    if isinstance(buffers, HiddenBuffers) and _has_peers(buffers):
+    if isinstance(buffers, HiddenBuffers) and _is_plain(buffers):
         inputs = buffers.x, buffers.residual, buffers.gate, buffers.weight
         leaves = [x for x in inputs if x is not None]
     elif not isinstance(buffers, LayerBuffers) or buffers.layer.inplace or buffers.layer.cache:

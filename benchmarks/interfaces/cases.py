@@ -36,7 +36,7 @@ CASES: dict[str, Workload] = {
     "append, fp16 cache from fp32": Layer(
         32, 32, 96, norm=None, dtype=torch.float32, serving=Serving(stored=torch.float16)
     ),
-    "append, no table": Layer(16, 4, norm=None, serving=Serving(table=False), **NEW),
+    "append, no table": Layer(16, 4, norm=None, serving=Serving(table=False)),
     "append, no v": Layer(16, 1, 192, norm=None, serving=Serving(v=False), **LATENT),
     "append, fp8 q": Layer(40, 8, serving=Serving(stored=E4M3, fp8_q=True), **NEW),
     "project_append": Projected(960, 1600, Layer(15, 5, 64, norm=None)),

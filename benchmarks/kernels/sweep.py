@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchmarks.common import report, timing
 from benchmarks.kernels.compare import Task, chosen_peers, collect, make_parser
-from benchmarks.kernels.sweep_cases import SERVING, WORKLOADS
+from benchmarks.kernels.sweep_cases import WORKLOADS
 from benchmarks.peers import COMPILED, EAGER
 from benchmarks.workloads import Hidden, Layer
 
@@ -37,7 +37,7 @@ def make_tasks(case: str, options: argparse.Namespace) -> Iterator[Task]:
             label = f"{mebibytes:,} MiB"
         else:
             tokens, label = int(size), report.size_name(int(size))
-        peers = [] if size == "tenfold" or case in SERVING else chosen_peers(options)
+        peers = [] if size == "tenfold" else chosen_peers(options)
         peers = [peer for peer in peers if can_win(peer, workload, tokens, options.device)]
         yield Task(case, label, workload, tokens, peers, setting)
 

@@ -11,7 +11,6 @@ from torch.nn.functional import linear, silu
 
 from ropekit import Norm
 
-FP8_MAX = 448
 FLIPPING_DEVICES = ("cuda",)
 
 
@@ -93,37 +92,47 @@ class Rotation:
         return torch.cat([before, self._turn(inside), after], dim=-1)
 
 
+def convert(x: Tensor, scale: Tensor | float | None, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return (x if scale is None else (x / scale).clamp(-largest, largest)).to(dtype)
+
+
 @dataclass
 class Destination:
-    """A cache that `index` addresses by token."""
+    """A cache that `index` addresses by token. Tokens beyond the index are padding."""
 
     cache: Tensor
     index: tuple[Any, ...]
-    scale: Tensor | None
+    scale: Tensor | float | None
 
     def write(self, x: Tensor) -> None:
-        if self.scale is not None:
-            x = (x / self.scale).clamp(-FP8_MAX, FP8_MAX).to(self.cache.dtype)
-        self.cache[self.index] = x
+        self.cache[self.index] = convert(x[: len(self.index[0])], self.scale, self.cache.dtype)
 
 
-def stream(x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
+def stream(x: Tensor, norm: Norm | None, rotation: Rotation | None) -> Tensor:
+    if rotation is None:
+        return normalise(x, norm)
     if norm is not None and norm.after_rotation:
         return normalise(rotation(x), norm)
     return rotation(normalise(x, norm))
 
 
-def rope(inputs: list[Tensor], norms: list[Norm | None], rotation: Rotation) -> list[Tensor]:
+def rope(inputs: list[Tensor], norms: list[Norm | None], rotation: Rotation | None) -> list[Tensor]:
     return [stream(inputs[i], norms[i], rotation) for i in range(2)]
 
 
 def rope_append(
-    inputs: list[Tensor], norms: list[Norm | None], rotation: Rotation, caches: list[Destination]
+    inputs: list[Tensor],
+    norms: list[Norm | None],
+    rotation: Rotation | None,
+    caches: list[Destination],
+    fp8_q: bool,
 ) -> Tensor:
     q, k = rope(inputs, norms, rotation)
     caches[0].write(k)
-    caches[1].write(normalise(inputs[2], norms[2]))
-    return q
+    if len(caches) > 1:
+        caches[1].write(normalise(inputs[2], norms[2]))
+    return convert(q, caches[0].scale, caches[0].cache.dtype) if fp8_q else q
 
 
 def rope_backward(
@@ -136,7 +145,7 @@ def rope_backward(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Any:
     total = x if residual is None else x + residual
-    result = torch.nn.functional.rms_norm(total, weight.shape, weight, eps)
+    result = torch.nn.functional.rms_norm(total.to(x.dtype), weight.shape, weight, eps)
     return result if residual is None else (result, total)
 
 

@@ -82,7 +82,7 @@ def _hidden(buffers: HiddenBuffers) -> Call | None:
 
 def liger(buffers: Buffers) -> Call | None:
     if isinstance(buffers, HiddenBuffers):
-        return None if buffers.hidden.gate else _hidden(buffers)
+        return None if buffers.hidden.gate or buffers.hidden.fp32_residual else _hidden(buffers)
     assert isinstance(buffers, LayerBuffers)
     if not is_usual(buffers.layer) or buffers.layer.pairing != "half":
         return None

@@ -21,18 +21,32 @@ from testing.reference import REVERSED_PAIRING
 
 
 def _index(buffers: LayerBuffers) -> tuple[Any, ...]:
-    slots = buffers.slots.view(buffers.leading)
+    slots = buffers.slots[:-1] if buffers.pads else buffers.slots.view(buffers.leading)
     if buffers.layer.cache != "paged":
         size = buffers.cache.k.shape[2]
         return slots // size, slice(None), slots % size
+    size = buffers.caches()[0].shape[1]
     if buffers.tokens == 1:  # Inductor joins two stores only if they share more than 8 bytes.
-        return slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        return slots // size, slots % size
     return (slots,)
 
 
+def _side_by_side(buffers: LayerBuffers) -> list[formulas.Destination]:
+    """As rows of one tensor, because Inductor copies a cache that it is given as two views."""
+    k, slots = buffers.caches()[0], buffers.slots[: buffers.tokens - buffers.pads, None]
+    blocks, _, heads, width = k.shape
+    rows = k.as_strided((2 * blocks * BLOCK_SIZE * heads, width), (width, 1))
+    head = slots // BLOCK_SIZE * heads + torch.arange(heads, device=buffers.device)
+    index = 2 * (head * BLOCK_SIZE + slots % BLOCK_SIZE)
+    indices = buffers.once("indices", lambda: (index, index + 1))
+    return [formulas.Destination(rows, (each,), buffers.cache.k_scale) for each in indices]
+
+
 def destinations(buffers: LayerBuffers) -> list[formulas.Destination]:
+    if buffers.layer.serving.arrangement == "side_by_side":
+        return _side_by_side(buffers)
     cache, index = buffers.cache, buffers.once("index", partial(_index, buffers))
-    caches = [x.flatten(0, 1) if len(index) == 1 else x for x in (cache.k, cache.v)]
+    caches = [x.flatten(0, 1) if len(index) == 1 else x for x in buffers.caches()]
     return [formulas.Destination(x, index, cache.k_scale) for x in caches]
 
 
@@ -56,8 +70,9 @@ def _layer(buffers: LayerBuffers) -> partial[Any]:
         return partial(formulas.rope, buffers.upstream, norms, rotation)
     if not layer.cache:
         return partial(formulas.rope, inputs, norms, rotation)
-    norms = [*norms, buffers.v_norm]
-    return partial(formulas.rope_append, inputs, norms, rotation, destinations(buffers))
+    norms, caches = [*norms, buffers.v_norm], destinations(buffers)
+    wanted = rotation if layer.serving.table else None
+    return partial(formulas.rope_append, inputs, norms, wanted, caches, layer.serving.fp8_q)
 
 
 def _gated(buffers: HiddenBuffers) -> partial[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks.common.harness import Call
 from benchmarks.workloads import Buffers, HiddenBuffers, Layer, LayerBuffers
+from benchmarks.workloads.layer import PLAIN
 
 Contender = Callable[[Buffers], Call | None]
 """Takes one set of buffers, and returns the call that is timed on it, or None if it has none."""
@@ -21,6 +22,7 @@ def is_usual(layer: Layer) -> bool:
     return (
         layer.layout in ("packed", "dense")
         and layer.offset == 0
+        and layer.serving == PLAIN
         and "_to_" not in layer.pairing
         and len({width for _, width in layer.shapes}) == 1
         and not forms.intersection(layer.norm or ())
@@ -38,7 +40,9 @@ def contender(
         if buffers.backward or buffers.fresh[0].dtype == torch.float32:
             return None
         if isinstance(buffers, HiddenBuffers):
-            return None if buffers.hidden.unaligned or buffers.hidden.gate else on_hidden(buffers)
+            hidden = buffers.hidden
+            unusual = hidden.unaligned or hidden.gate or hidden.fp32_residual
+            return None if unusual else on_hidden(buffers)
         if not isinstance(buffers, LayerBuffers):
             return None
         layer = buffers.layer

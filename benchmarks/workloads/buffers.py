@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 EPS = 1e-6
 SAMPLED_TOKENS = 8
 # Absolute and relative, for peers. Those of fp8 are in its own units, and allow one step.
-TOLERANCE, FP8_TOLERANCE = (0.05, 0.02), (2.0, 0.125)
+TOLERANCE = 0.05, 0.02  # absolute and relative
 
 
 def sample(tokens: int) -> list[int]:
@@ -104,7 +104,8 @@ def verify(buffers: Buffers, call: Any, exact: bool) -> None:
         if exact and buffers.exact:
             assert_same_bits(actual, wanted)
         else:
-            atol, rtol = FP8_TOLERANCE if actual.dtype == torch.float8_e4m3fn else TOLERANCE
+            is_fp8 = actual.dtype.itemsize == 1  # and so may be one step off
+            atol, rtol = (2.0, torch.finfo(actual.dtype).eps) if is_fp8 else TOLERANCE
             wanted = torch.from_numpy(reference.widen(wanted))
             torch.testing.assert_close(actual.float().cpu(), wanted, atol=atol, rtol=rtol)
     if ours is not None:

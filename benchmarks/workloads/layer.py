@@ -221,7 +221,7 @@ class LayerBuffers(Buffers):
             ]
         k, v, *_ = *[x.flatten(0, 1) if serving.arrangement == "flat" else x for x in parts], None
         slots = self.once("slots", lambda: self.slots % size if dense else self.slots)
-        slots = slots[:-1] if self._pads and serving.padding == "no_slot" else slots
+        slots = slots[:-1] if self.pads and serving.padding == "no_slot" else slots
         scale = self._scale() if layer.stored.itemsize == 1 else None
         return rk.Cache(
             k, v, slots.view(*self.leading[:-1], -1), layout=layer.cache, k_scale=scale,
@@ -230,13 +230,13 @@ class LayerBuffers(Buffers):
         )  # fmt: skip
 
     @property
-    def _pads(self) -> bool:
+    def pads(self) -> bool:
         return self.layer.serving.padding is not None and self.tokens > 1
 
     def _padding_slot(self) -> int | None:
         if self.layer.serving.padding != "slot":
             return None
-        return self.once("padding", lambda: int(self.slots[-1]) + (not self._pads))
+        return self.once("padding", lambda: int(self.slots[-1]) + (not self.pads))
 
     def _scale(self) -> Any:
         return SCALE if self.layer.serving.numbers else torch.full((1,), SCALE, device=self.device)
@@ -291,7 +291,7 @@ class LayerBuffers(Buffers):
             return list(reference.rope(q, k, **shared))
         old_k, old_v, *_ = *[x[None] for x in self._cached()], None
         scale, slots = self.cache.k_scale, torch.arange(len(q))
-        if self._pads:
+        if self.pads:
             slots[-1] = -1
         if layer.serving.fp8_q:
             shared["q_scale"] = scale
@@ -312,19 +312,19 @@ class LayerBuffers(Buffers):
         return list(result[2:]) if self.layer.norm is not None else []
 
     def clear(self) -> None:
-        for cache in self._caches() if self.layer.cache else ():
+        for cache in self.caches() if self.layer.cache else ():
             cache.zero_()
 
     def _chosen(self) -> tuple[list[int], ...]:
         return tuple(x.tolist() for x in np.unravel_index(sample(self.tokens), self.leading))
 
-    def _caches(self) -> list[Tensor]:
+    def caches(self) -> list[Tensor]:
         """With four axes and their true dtype."""
         caches = [x.view(self.layer.stored) for x in (self.cache.k, self.cache.v) if x is not None]
         return [x if x.ndim == 4 else x[None] for x in caches]
 
     def _cached(self) -> list[Tensor]:
-        caches, chosen = self._caches(), sample(self.tokens)
+        caches, chosen = self.caches(), sample(self.tokens)
         caches = caches if self.layer.cache == "paged" else [x.transpose(1, 2) for x in caches]
         places = [divmod(slot, caches[0].shape[1]) for slot in self.slots[chosen].tolist()]
         return [torch.stack([x[place] for place in places]) for x in caches]

@@ -3,9 +3,9 @@
     python -m benchmarks generate [--only REGEX] [--contenders NAME ...] [--json FILE]
 
 bf16, random weights in published shapes, 256 new tokens. A token's time is the whole call's, less
-that of a call which stops after the prompt, over 255. Each contender has a process of its own. All
-compile and start at once, and are then timed one at a time. All but vLLM share their weights.
-Everything at once needs 80 GB on the GPU.
+that of a call which stops after the prompt, over 255. Each contender has a process of its own.
+vLLM's go first, with the GPU to themselves. The others share their weights. All cases together
+need 80 GB on the GPU.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 import json
 import multiprocessing
 import re
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -74,11 +74,8 @@ class Case(NamedTuple):
 
 _VARIANTS: list[Any] = [(), (8,), (32,), (1, 8192), (1, 512, 0.9)]
 CASES = [Case(name, *each) for name in MODELS for each in _VARIANTS if "Qwen" in name or not each]
-LEFT_OUT = {  # so that all fit on the GPU together
-    STATIC: [case for case in CASES if case.batch == 8],
-    VLLM: [Case("Qwen3-8B", 32), *(case for case in CASES if "Qwen" not in case.model)],
-}
 Generate = Callable[[Case, int], Any]  # gives that many new tokens for each row
+Figures = dict[str, float]
 
 
 def _settings(name: str) -> dict[str, Any]:
@@ -104,18 +101,19 @@ def _transformers(model: Any, cache: Any = None) -> Generate:
 
 
 def _vllm(cases: list[Case]) -> Generate:
-    """Its defaults, but with only the memory that the cases need, and no reuse of prompts."""
+    """Its defaults, but with just the length and memory needed, and no reuse of prompts."""
     vllm = importlib.import_module("vllm")
     config = transformers.AutoConfig.for_model(**_settings(cases[0].model))
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    slots = max(LONGEST, *(case.batch * (case.prompt + NEW_TOKENS + 32) for case in cases))
+    length = cases[0].prompt + NEW_TOKENS + 32
+    slots = length * max(case.batch for case in cases)
     slot_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         engine = vllm.LLM(
             folder, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True,
             max_num_seqs=32, enable_prefix_caching=False, gpu_memory_utilization=0.05,
-            kv_cache_memory_bytes=(slots + 64) * slot_bytes,
+            max_model_len=length, kv_cache_memory_bytes=(slots + 64) * slot_bytes,
         )  # fmt: skip
 
     def generate(case: Case, tokens: int) -> Any:
@@ -147,7 +145,7 @@ class Contender:
         assert len(rows[0]) == tokens, "it met the end token"
         return seconds
 
-    def measure(self, case: Case) -> dict[str, float]:
+    def measure(self, case: Case) -> Figures:
         counts_memory = self.name != VLLM and self.model.device.type == "cuda"
         if self.name == OURS:
             report = hf.patch(self.model)  # which frees the last case's graphs
@@ -178,7 +176,7 @@ def _start(name: str, cases: list[Case], model: Any) -> None:
     _contender = Contender(name, cases, model)
 
 
-def _measure(case: Case) -> dict[str, float]:
+def _measure(case: Case) -> Figures:
     return _contender.measure(case)
 
 
@@ -190,14 +188,37 @@ def _stop_engine() -> None:
 
 
 def _jobs(cases: list[Case], names: list[str]) -> list[tuple[str, list[Case]]]:
-    """A process's contender and cases. Those that hold the most memory come first."""
+    """A process's contender and cases."""
     jobs: dict[Any, list[Case]] = {}
-    for name in filter(names.__contains__, (VLLM, STATIC, OURS, STOCK)):
-        for case in cases:
-            if case not in LEFT_OUT.get(name, ()):
-                compiled = (case.batch, case.prompt) if name == STATIC else None
-                jobs.setdefault((name, case.model, compiled), []).append(case)
+    for name, case in itertools.product(names, cases):
+        built_for = {STATIC: (case.batch, case.prompt), VLLM: case.prompt}.get(name)
+        jobs.setdefault((name, case.model, built_for), []).append(case)
     return [(key[0], each) for key, each in jobs.items()]
+
+
+def _turns(cases: list[Case], names: list[str]) -> Iterator[tuple[str, Case, Figures | Exception]]:
+    """The contenders compile and start at once, and are then timed one at a time."""
+    build = functools.cache(
+        lambda shape: random_model(_settings(shape), default_device(), torch.bfloat16)
+    )
+    workers, starts = [], []
+    for name, its_cases in _jobs(cases, names):
+        process, model = new_process(), None if name == VLLM else build(its_cases[0].model)
+        start = functools.cache(partial(process.submit, _start, name, its_cases, model))
+        workers.append((name, its_cases, process, start))
+        if name != OURS:  # which has nothing to prepare
+            starts.append(start())
+    wait(starts)
+    for name, its_cases, process, start in workers:
+        for case in its_cases:
+            try:
+                start().result()
+                yield name, case, process.submit(_measure, case).result()
+            except Exception as error:
+                yield name, case, error
+        if name == VLLM:
+            with contextlib.suppress(BrokenExecutor):  # which has been reported
+                process.submit(_stop_engine).result()
 
 
 def main() -> None:
@@ -210,40 +231,20 @@ def main() -> None:
     cases = [case for case in CASES if re.search(options.only, str(case))]
     if not cases:
         parser.error(f"no case matches {options.only!r}")
-    device, began = default_device(), time.perf_counter()
-    print(f"{describe(device)}, transformers {transformers.__version__}", flush=True)
+    print(f"{describe(default_device())}, transformers {transformers.__version__}", flush=True)
 
-    models: dict[str, Any] = {}
-    workers, starts = [], []
-    for name, its_cases in _jobs(cases, options.contenders):
-        shape = its_cases[0].model
-        if name != VLLM and shape not in models:
-            models[shape] = random_model(_settings(shape), device, torch.bfloat16)
-        process = new_process()
-        model = None if name == VLLM else models[shape]
-        start = functools.cache(partial(process.submit, _start, name, its_cases, model))
-        workers.append((name, its_cases, process, start))
-        if name != OURS:  # which has nothing to prepare
-            starts.append(start())
-    wait(starts)
-    print(f"All have started after {time.perf_counter() - began:.0f} s", flush=True)
-
-    results: dict[str, dict[str, dict[str, float]]] = {str(case): {} for case in cases}
+    results: dict[str, dict[str, Figures]] = {str(case): {} for case in cases}
     failures = []
-    for name, its_cases, process, start in workers:
-        for case in its_cases:
-            try:
-                start().result()
-                result = results[str(case)][name] = process.submit(_measure, case).result()
-                print(f"{case}, {name}: {in_brief(result)}", flush=True)
-            except Exception as error:
+    for shift in [VLLM], [STATIC, OURS, STOCK]:
+        for name, case, outcome in _turns(cases, [x for x in shift if x in options.contenders]):
+            if isinstance(outcome, Exception):
                 failures.append(f"{case}, {name}")
-                print(f"{failures[-1]}: FAILED: {error!r:.600}", flush=True)
+                print(f"{failures[-1]}: FAILED: {outcome!r:.600}", flush=True)
+            else:
+                results[str(case)][name] = outcome
+                print(f"{case}, {name}: {in_brief(outcome)}", flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
-        if name == VLLM:
-            with contextlib.suppress(BrokenExecutor):  # which has been reported
-                process.submit(_stop_engine).result()
     for figure in TOKEN, CALL, PEAK:
         rows = [
             [case, *(row.get(name, {}).get(figure) for name in options.contenders)]

@@ -209,7 +209,17 @@ def test_source_that_changed_on_disk_is_not_used(tmp_path, device):
     (tmp_path / "block.py").write_text(SOURCE.replace("x * 2", "x * 3"))
     report, counts = check(block, make_inputs(device))
     assert counts == {"norm": 3}
-    assert "has changed since it was imported" in report.left[0].detail
+    assert "does not compile to the code that is running" in report.left[0].detail
+
+
+@pytest.mark.parametrize("body", ["source = x * 2", "source = (lambda: x * 2)()"])
+def test_code_that_differs_only_in_its_positions_is_recognised(tmp_path, device, body):
+    """As in a .pyc file that another patch release of Python wrote."""
+    block = load(tmp_path, "source = x * 2", body).Block()
+    (tmp_path / "block.py").write_text(SOURCE.replace("source = x * 2", body.replace("*", " *")))
+    report, counts = check(block, make_inputs(device))
+    assert counts == {"rotation": 1, "rotation with norm": 1, "norm with add": 1}
+    assert not report.left
 
 
 def test_another_librarys_forward_is_kept(tmp_path, device):

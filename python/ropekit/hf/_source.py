@@ -34,13 +34,21 @@ def _parse(text: str) -> ast.Module:
     return ast.parse(text)
 
 
+def _without_positions(code: CodeType) -> CodeType:
+    """Lines and columns differ between Python's patch releases, which share their .pyc files."""
+    constants = (_without_positions(x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    return code.replace(co_linetable=b"", co_consts=tuple(constants))
+
+
 def _compiles_to(statements: list[ast.stmt], code: CodeType) -> bool:
-    module = ast.Module(statements, [])
-    return code in nested(compile(module, "", "exec", code.co_flags & _FUTURE, dont_inherit=True))
+    flags = code.co_flags & _FUTURE
+    module = compile(ast.Module(statements, []), "", "exec", flags, dont_inherit=True)
+    namesakes = (each for each in nested(module) if each.co_name == code.co_name)
+    return _without_positions(code) in map(_without_positions, namesakes)
 
 
 def definition(function: FunctionType) -> ast.FunctionDef:
-    """A private copy of the tree, provided that it compiles to the very code that is running."""
+    """A private copy of the tree, provided that it compiles to the code that is running."""
     code = function.__code__
     with contextlib.suppress(SyntaxError):
         body = _parse("".join(linecache.getlines(code.co_filename, function.__globals__))).body
@@ -56,7 +64,7 @@ def definition(function: FunctionType) -> ast.FunctionDef:
                     ):
                         return copy.deepcopy(node)
             break
-    raise Mismatch("its source is missing, or has changed since it was imported")
+    raise Mismatch("its source is missing, or does not compile to the code that is running")
 
 
 def remake(like: FunctionType, code: CodeType, cells: Mapping[str, CellType]) -> FunctionType:

@@ -19,8 +19,7 @@ Value = TypeVar("Value")
 
 EPS = 1e-6
 SAMPLED_TOKENS = 8
-# Absolute and relative, for peers. Those of fp8 are in its own units, and allow one step.
-TOLERANCE = 0.05, 0.02  # absolute and relative
+TOLERANCE = 0.05, 0.02  # absolute and relative, for peers
 
 
 def sample(tokens: int) -> list[int]:

@@ -43,3 +43,9 @@ def check(stock, *inputs, **keywords):
         output = families.first_tensor(patched(*inputs, **keywords))
     assert_close(output, expected[0], **CLOSE)
     return report, counts
+
+
+def agree(model, stock, ids):
+    assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+    with torch.no_grad():
+        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)

@@ -1,32 +1,18 @@
 """A patched model computes what the unpatched one would compute now, and the report says how."""
 
-import contextlib
 import copy
 import functools
-import linecache
 import types
-from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
-from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import ropekit as rk
-from ropekit.hf import _tables
-from tests.hf import families
-from tests.hf.checks import ALL_FUSED, CLOSE, calls, check, gradients
-
-
-def agree(model, stock, ids):
-    assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
-    with torch.no_grad():
-        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+from tests.hf.checks import ALL_FUSED, CLOSE, agree, calls, check
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -169,11 +155,6 @@ def test_an_add_that_a_hook_keeps_from_the_next_layer_is_reported(model, report,
     assert report.fallbacks[0].startswith("the residual add before the next norm: a hook")
 
 
-def test_offloaded_activations_stay_fused(model, ids):
-    with torch.autograd.graph.save_on_cpu():
-        assert calls(model, ids) == ALL_FUSED
-
-
 class OnInstancesOnly:
     def __get__(self, instance, _):
         return instance.compiled
@@ -312,60 +293,6 @@ def test_a_class_that_takes_over_a_modules_attributes_runs(model, stock, ids, at
     assert_close(model.model.norm(x), stock.model.norm(x))
 
 
-@pytest.fixture
-def comparisons(monkeypatch):
-    """Counts the comparisons of a table's halves, and watches CPU tables as a GPU's are."""
-    monkeypatch.setattr(_tables, "_WATCHED", {"cpu", "cuda"})
-    compare = _tables.Shared.compare_twins
-    with mock.patch.object(_tables.Shared, "compare_twins", autospec=True) as counted:
-        counted.side_effect = compare
-        yield counted
-
-
-@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
-def test_a_table_is_compared_once_for_all_layers(model, stock, ids, comparisons, mode):
-    with mode():
-        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
-    assert comparisons.call_count == 1
-
-
-@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize("columns", [slice(None), slice(-5, None)])
-@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, torch.from_dlpack])
-def test_a_table_edited_between_layers(model, stock, ids, comparisons, mode, columns, alias):
-    def edit(module, arguments, keywords):
-        alias(keywords["position_embeddings"][0])[..., columns] *= 0.5
-
-    for each in model, stock:
-        each.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
-    with mode():
-        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
-
-
-@torch.no_grad()
-def test_a_kept_table_edited_between_calls(model, stock, ids, comparisons):
-    x = stock.model.embed_tokens(ids)
-    table = stock.model.rotary_emb(x, torch.arange(9, device=ids.device)[None])
-    aliases, addresses = [each.data for each in table], [each.data_ptr() for each in table]
-    for _ in range(2):
-        for given in table, aliases:
-            ours, theirs = (
-                each.model.layers[0](x, position_embeddings=given) for each in (model, stock)
-            )
-            assert_close(ours, theirs, **CLOSE)
-        aliases[1][..., -3:] += 1
-    assert addresses == [each.data_ptr() for each in table]
-
-
-def test_a_table_edited_before_the_backward_pass_is_an_error(model, ids, comparisons):
-    tables = []
-    model.model.rotary_emb.register_forward_hook(lambda m, x, table: tables.extend(table))
-    loss = model(ids).logits.sum()
-    tables[0].zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 @torch.inference_mode()
 def test_what_a_hook_changes_in_place_is_seen_when_it_should_be(model, stock, ids):
     for each in model, stock:
@@ -398,115 +325,3 @@ def test_it_survives_the_kernels_package(template, ids, tmp_path):
     assert not report.fallbacks
     rk.hf.unpatch(model)
     assert not calls(model.train(), ids)
-
-
-@contextlib.contextmanager
-def hook_on_a_norm(model):
-    with model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: None):
-        yield
-
-
-@pytest.mark.parametrize("during", ["forward", "backward"])
-@pytest.mark.parametrize(
-    "watch",
-    [
-        lambda _: FlopCounterMode(display=False),
-        hook_on_a_norm,
-        lambda _: nn.modules.module.register_module_forward_hook(lambda *_: None),
-    ],
-    ids=["flops", "hook", "global hook"],
-)
-def test_checkpointing_with_one_pass_watched(model, stock, ids, watch, during):
-    model.train().gradient_checkpointing_enable({"use_reentrant": False})
-    with watch(model) if during == "forward" else contextlib.nullcontext():
-        loss = model(ids, labels=ids, use_cache=False).loss
-    with watch(model) if during == "backward" else contextlib.nullcontext():
-        loss.backward()
-    found = {name: weight.grad for name, weight in model.named_parameters()}
-    assert_close(found, gradients(stock.train(), ids), **CLOSE)
-
-
-def test_selective_checkpointing_stays_fused(model, stock, ids):
-    contexts = functools.partial(
-        checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
-    )
-    model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
-    assert calls(model, ids, use_cache=False) == {**ALL_FUSED, "norm with add": 2, "norm": 3}
-    assert_close(gradients(model, ids), gradients(stock.train(), ids), **CLOSE)
-
-
-class OtherRoots(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
-        result = operator(*arguments, **keywords or {})
-        return result * 2 if operator is torch.ops.aten.rsqrt.default else result
-
-
-class OtherMeans(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **keywords or {})
-        return result * 2 if function is torch.Tensor.mean else result
-
-
-@pytest.mark.parametrize("checkpoints", [False, True])
-@pytest.mark.parametrize("mode", [OtherRoots, OtherMeans])
-def test_a_mode_sees_the_models_own_code(model, report, stock, ids, mode, checkpoints):
-    for each in (model, stock) * checkpoints:
-        each.train().gradient_checkpointing_enable({"use_reentrant": False})
-    with mode():
-        agree(model, stock, ids)
-    assert "a mode or a transform is watching" in report.fallbacks[0]
-
-
-class Recorder(TorchDispatchMode):
-    sees_ropekit, operators = True, ()
-
-    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
-        self.operators += (str(operator),)
-        return operator(*arguments, **keywords or {})
-
-
-@torch.no_grad()
-def test_a_mode_may_ask_for_ropekits_operators(model, report, stock, ids):
-    with Recorder() as mode:
-        logits = model(ids).logits
-    assert_close(logits, stock(ids).logits, **CLOSE)
-    ours = [name.split(".")[1] for name in mode.operators if name.startswith("ropekit")]
-    assert ours == ["rms_norm", *["rope_append", "add_rms_norm", "add_rms_norm"] * 2]
-    assert not report.fallbacks
-
-
-@pytest.mark.filterwarnings("ignore:Mismatch dtype")
-@pytest.mark.parametrize("autocast", [True, False])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("eps", [None, 1e-3])
-def test_torchs_own_norm_with_any_epsilon_and_under_autocast(device, autocast, dtype, eps):
-    stock = families.randomise(
-        nn.RMSNorm(32, eps, device=device, dtype=None if autocast else dtype)
-    )
-    model = copy.deepcopy(stock)
-    report = rk.hf.patch(model)
-    x = (torch.randn(6, 32) * torch.logspace(-4, 1, 6)[:, None]).to(device, dtype)
-    with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        assert calls(model, x) == {"norm": 1}
-        assert_close(model(x), stock(x))
-    assert not report.fallbacks
-
-
-def test_a_class_from_a_notebook_cell(device, monkeypatch):
-    cell = [
-        "import torch\n",
-        "class Block(torch.nn.Module):\n"
-        "    def __init__(self):\n"
-        "        super().__init__()\n"
-        "        self.norm = torch.nn.RMSNorm(8)\n"
-        "    def forward(self, x):\n"
-        "        return self.norm(x + torch.tanh(x))\n",
-    ]
-    text, names = "".join(cell), {"__name__": "__main__"}
-    monkeypatch.setitem(
-        linecache.cache, "<cell>", (len(text), None, text.splitlines(True), "<cell>")
-    )
-    for line, statement in enumerate(cell):  # as IPython does, one at a time
-        exec(compile("\n" * line + statement, "<cell>", "exec"), names)
-    x = torch.randn(3, 8, device=device)
-    assert check(names["Block"]().to(device), x)[1] == {"norm with add": 1}

@@ -3,9 +3,11 @@
 import copy
 import importlib.util
 import inspect
+import linecache
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import ropekit as rk
@@ -270,3 +272,40 @@ def test_gated_norms(device, dtype, family, name, settings, formula):
     if dtype == torch.bfloat16:  # it rounds at the same places
         assert (model(x, z) != stock(x, z)).float().mean() < 0.002
     assert not report.fallbacks
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("eps", [None, 1e-3])
+def test_torchs_own_norm_with_any_epsilon_and_under_autocast(device, autocast, dtype, eps):
+    stock = families.randomise(
+        nn.RMSNorm(32, eps, device=device, dtype=None if autocast else dtype)
+    )
+    model = copy.deepcopy(stock)
+    report = rk.hf.patch(model)
+    x = (torch.randn(6, 32) * torch.logspace(-4, 1, 6)[:, None]).to(device, dtype)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        assert checks.calls(model, x) == {"norm": 1}
+        assert_close(model(x), stock(x))
+    assert not report.fallbacks
+
+
+def test_a_class_from_a_notebook_cell(device, monkeypatch):
+    cell = [
+        "import torch\n",
+        "class Block(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.norm = torch.nn.RMSNorm(8)\n"
+        "    def forward(self, x):\n"
+        "        return self.norm(x + torch.tanh(x))\n",
+    ]
+    text, names = "".join(cell), {"__name__": "__main__"}
+    monkeypatch.setitem(
+        linecache.cache, "<cell>", (len(text), None, text.splitlines(True), "<cell>")
+    )
+    for line, statement in enumerate(cell):  # as IPython does, one at a time
+        exec(compile("\n" * line + statement, "<cell>", "exec"), names)
+    x = torch.randn(3, 8, device=device)
+    assert checks.check(names["Block"]().to(device), x)[1] == {"norm with add": 1}

@@ -1,7 +1,8 @@
 """Programs that `torch.export` saved with ropekit 0.1.0 and torch 2.10 still load and run.
 
-The files hold `EveryOperator`, as exported and after `run_decompositions`, and `Decoding`, which
-torch 2.11 saved. Never save them again: a new operator gets a new file.
+The files hold `EveryOperator`, as exported and after `run_decompositions`; `Decoding`, which
+torch 2.11 saved; and `Views`, decomposed on `shifted_inputs`. Never save them again: a new operator
+gets a new file.
 """
 
 from pathlib import Path
@@ -80,12 +81,21 @@ class Decoding(torch.nn.Module):
         )
 
 
+class Views(torch.nn.Module):
+    def forward(self, *inputs):
+        return *EveryOperator()(*inputs), *Decoding()(*inputs)
+
+
 def inputs():
     torch.manual_seed(0)
     shapes = (1, 3, 2, 8), (1, 3, 1, 8), (8,), (8, 4), (8, 4)
     caches = [torch.zeros(2, 2, 4, 1, 8).half() for _ in "kv"]
     floats = [torch.randn(shape).half() for shape in shapes]
     return *floats, torch.tensor([[2, 7, 4]]), *caches, torch.tensor([1, 9, 3])
+
+
+def shifted_inputs():
+    return tuple(torch.stack([x, x])[1] for x in inputs())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -110,4 +120,14 @@ def test_a_stored_decoding_program_gives_what_the_calls_give():
         assert f"ropekit.{name}.default" in program.graph_module.code
     ours, theirs = inputs(), inputs()
     assert_close(program.module()(*ours), Decoding()(*theirs), rtol=0, atol=0)
+    assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stored_program_that_writes_views_gives_what_the_calls_give():
+    program = torch.export.load(STORED / "views.pt2")
+    for name in "hold_", "rope_append_in_base", "serving_append__in_base", "project_append_in_base":
+        assert f"ropekit.{name}.default" in program.graph_module.code
+    ours, theirs = shifted_inputs(), inputs()
+    assert_close(program.module()(*ours), Views()(*theirs), rtol=0, atol=0)
     assert_close(ours, theirs, rtol=0, atol=0)

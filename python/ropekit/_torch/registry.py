@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
-from ropekit._torch import outline
+from ropekit._torch import outline, overlapping_inputs, written_views
 
 _LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
 _has_function_mode = torch._C._is_torch_function_mode_enabled
+written_views.prepare(_LIBRARY)
 
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,11 +71,32 @@ def define(
         host_inputs: those that may be on the CPU when the rest are not.
         check: is called as `native` is, with outlines, for a call on meta tensors.
     """
+    parts = native, fake, differentiate, host_inputs, check
+    fields = [argument.name for argument in torch._C.parse_schema(schema).arguments]
+    named = partial(tuple.__new__, namedtuple("Arguments", fields))  # `_make` without its frame
+    operator = _register(schema, named, *parts)
+    if indices := [fields.index(name) for name in written_views.written(schema)]:
+        twin = _register(
+            written_views.twin_schema(schema),
+            lambda values: named(written_views.with_views(values, indices)),
+            *parts,
+        )
+        rule = written_views.rule(twin, indices)
+        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=_LIBRARY)
+
+
+def _register(
+    schema: str,
+    named: Callable[[Any], Any],
+    native: Callable[..., Any],
+    fake: Callable[[Any], Any],
+    differentiate: Callable[[Any], Any] | None,
+    host_inputs: Collection[str],
+    check: Callable[..., Any] | None,
+) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.ropekit, name).default
-    fields = [argument.name for argument in operator._schema.arguments]
-    named = partial(tuple.__new__, namedtuple("Arguments", fields))  # `_make` without its frame
-    inplace = not operator._schema.returns
+    count, inplace = len(operator._schema.arguments), not operator._schema.returns
 
     def returned(result: Any) -> Any:
         return None if inplace else filled(result) if type(result) is tuple else result
@@ -84,13 +107,13 @@ def define(
     def fake_kernel(*values: Any) -> Any:
         arguments = named(values)
         _require_one_device(arguments, host_inputs)
+        overlapping_inputs.guard(getattr(arguments, x) for x in written_views.written(schema))
         # A compiler's tensors are checked when its graph runs. Meta tensors never get that far.
         if check is not None and type(values[0]) in _PLAIN:
             outline.check(check, arguments, inplace=inplace)
         return returned(fake(arguments))
 
     def autograd_kernel(*values: Any) -> Any:
-        arguments = named(values)
         reverse = torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
         if not reverse and not has_tangent(values):
             return below_autograd(operator, *values)
@@ -99,16 +122,12 @@ def define(
                 f"ropekit.{name} writes to its arguments and has no gradient, but an input "
                 "requires one: call it under torch.no_grad(), or use ropekit.rope"
             )
-        return returned(differentiate(arguments))
+        return returned(differentiate(named(values)))
 
     def call(*values: Any, **keywords: Any) -> Any:
         """Spares a compiled graph's plain tensors the dispatcher, which takes longer than we do."""
         is_watched = profiler._is_profiler_enabled or _has_function_mode()
-        if (
-            len(values) == len(fields)
-            and type(values[0]) in _PLAIN
-            and not (keywords or is_watched)
-        ):
+        if len(values) == count and type(values[0]) in _PLAIN and not (keywords or is_watched):
             try:
                 result = native(named(values), inplace=inplace, guard=True)
             except TypeError:  # the dispatcher takes it, as it does a proxy, or raises again
@@ -124,3 +143,4 @@ def define(
     # write first and fail afterwards.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(operator, fake_kernel, lib=_LIBRARY)
+    return operator

@@ -29,7 +29,7 @@ from benchmarks.workloads import (
     assert_near,
     verify,
 )
-from benchmarks.workloads.layer import PLAIN
+from benchmarks.workloads.layer import PLAIN, side_by_side
 
 Calls: TypeAlias = dict[str, Call]
 
@@ -118,9 +118,13 @@ def _eager(buffers: Buffers) -> dict[str, Contender]:
 
 
 def _run(buffers: Buffers) -> Any:
-    """A compiled model splits its packed projection inside the graph."""
+    """A compiled model splits a packed projection or cache inside the graph, as the peers do."""
     if isinstance(buffers, LayerBuffers) and buffers.layer.layout == "packed":
-        return buffers.bind(buffers.split(buffers.projection))()
+        cache = None
+        if buffers.layer.serving.arrangement == "side_by_side":
+            k, v = side_by_side(buffers.rows)
+            cache = dataclasses.replace(buffers.cache, k=k, v=v)
+        return buffers.bind(buffers.split(buffers.projection), cache)()
     return buffers.run()
 
 

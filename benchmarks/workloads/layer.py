@@ -33,6 +33,11 @@ def make_table(rows: int, pairs: int, dtype: torch.dtype, device: str) -> rk.Tab
     return rk.Table(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
+def side_by_side(rows: Tensor) -> tuple[Tensor, ...]:
+    """k and v of vLLM's cache."""
+    return rows.transpose(1, 2).chunk(2, -1)
+
+
 @dataclass(frozen=True)
 class Serving:
     """How a serving engine's append differs from the plain one."""
@@ -212,8 +217,8 @@ class LayerBuffers(Buffers):
         dtype = torch.uint8 if serving.as_bytes else layer.stored
         zeros = partial(torch.zeros, dtype=dtype, device=self.device)
         if serving.arrangement == "side_by_side":
-            rows = zeros(blocks, layer.kv_heads, size, 2 * layer.width)
-            parts = list(rows.transpose(1, 2).chunk(2, -1))
+            self.rows = zeros(blocks, layer.kv_heads, size, 2 * layer.width)
+            parts = list(side_by_side(self.rows))
         else:
             parts = [
                 zeros(blocks, *((size, heads) if layer.cache == "paged" else (heads, size)), width)
@@ -248,7 +253,7 @@ class LayerBuffers(Buffers):
         index = ids.to(self.device), torch.arange(self.table.cos.shape[1], device=self.device)
         return [self.table.cos[index], self.table.sin[index]]
 
-    def bind(self, inputs: list[Tensor] | None = None) -> partial[Any]:
+    def bind(self, inputs: list[Tensor] | None = None, cache: Any = None) -> partial[Any]:
         """ropekit's call, which returns what a peer must.
 
         That is q and k, or q alone if there is a cache, or the gradients of q, k and any weights.
@@ -264,7 +269,7 @@ class LayerBuffers(Buffers):
             keywords["q_scale"] = self.cache.k_scale
         table = self.table if layer.serving.table else None
         return partial(
-            rk.rope_append, q, k, v[0] if v else None, table, self.positions, self.cache,
+            rk.rope_append, q, k, v[0] if v else None, table, self.positions, cache or self.cache,
             q_norm, k_norm, *options, **keywords,
         )  # fmt: skip
 

@@ -31,6 +31,7 @@ _REGISTERED = "ropekit.registered"  # src/onnxruntime/library.cc
 
 # A session keeps the bytes that it was opened from, so a larger model is opened from a file.
 _KEPT_BYTES = 1 << 22
+_TRIM_SECONDS = 0.05
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from ropekit.onnx._store import main; main()"
 
 # SessionOptions cannot be copied with its custom operators, so the caller's own are borrowed.
@@ -53,7 +54,7 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
                 options = onnxruntime.SessionOptions()
                 _set(options, _FOLDER, self._folder or "")
             options.register_custom_ops_library(library_path())
-            with self._folder_set():
+            with self._folder_set(), _returning_freed_memory():
                 super().__init__(model, options, providers=providers)
 
     def set_providers(self, *arguments: Any, **keywords: Any) -> None:
@@ -62,7 +63,7 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
                 model, self._folder = self._store(stack)
                 self._model_path = str(model) if isinstance(model, Path) else None
                 self._model_bytes = None if isinstance(model, Path) else model
-            with self._folder_set():
+            with self._folder_set(), _returning_freed_memory():
                 super().set_providers(*arguments, **keywords)
 
     def get_session_options(self) -> Any:
@@ -110,7 +111,6 @@ def open_session(
         opened = Session(store, options, [(provider, settings)])
         if provider not in opened.get_providers():
             raise RuntimeError(f"ONNX Runtime could not start {provider}; its log says why")
-        _return_freed_memory()
         return opened
 
     def original(_: contextlib.ExitStack) -> Stored:
@@ -138,9 +138,20 @@ def open_session(
         return opened
 
 
-def _return_freed_memory() -> None:
-    """Packing the weights leaves holes, up to a third of their size, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+@contextlib.contextmanager
+def _returning_freed_memory() -> Iterator[None]:
+    """Packing the weights leaves holes, up to half of their size, which glibc would keep."""
+    trim, opened = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0), threading.Event()
+
+    def repeat() -> None:
+        while not opened.wait(_TRIM_SECONDS):
+            trim(0)
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        opened.set()
         trim(0)
 
 
